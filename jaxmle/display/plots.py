@@ -1,0 +1,179 @@
+"""Figures of profiles and regions. Matplotlib is imported on first use."""
+
+import math
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+INK = "#1f4e79"
+GUIDE = "0.35"
+SHADE = 0.16
+STYLES = ("-", "--", "-.", ":")
+PROFILE_LEVELS = (-0.5, -2.0)
+
+Key = list[tuple[Any, str]]  # the entries of a legend
+
+
+class Curve(NamedTuple):
+    name: str
+    values: np.ndarray
+    delta_w: np.ndarray
+    best: float
+
+
+class Region(NamedTuple):
+    names: tuple[str, str]
+    levels: tuple[float, ...]
+    lines: list[list[np.ndarray]]
+    mesh: tuple[np.ndarray, np.ndarray, np.ndarray]  # x, y and ΔW, for shading
+    best: tuple[float, float]
+    profiled: bool
+    notes: tuple[str, ...]
+    masked: np.ndarray  # points (m, 2)
+    limits: tuple[float, float, float, float]
+
+
+def profile(ax: Any, curve: Curve, relative: bool) -> Any:
+    ax = _axes(ax)
+    _legend(ax, _draw_curve(ax, curve, relative), loc="upper center", headroom=3)
+    return ax
+
+
+def contour(ax: Any, region: Region, legend: bool) -> Any:
+    ax = _axes(ax)
+    key = _draw_region(ax, region)
+    key += [_remark(note) for note in region.notes]
+    if legend:
+        _legend(ax, key, loc="upper left", headroom=sum(label.count("\n") + 1 for _, label in key))
+    return ax
+
+
+def corner(axes: Any, curves: Sequence[Curve], regions: Mapping[tuple[int, int], Region]) -> Any:
+    """Profiles on the diagonal and `regions[row, column]` below it. Returns the figure."""
+    count = len(curves)
+    if axes is None:
+        import matplotlib.pyplot as plt
+
+        side = max(2.0 * count, 6.4)
+        _, axes = plt.subplots(
+            count, count, figsize=(side, side), layout="constrained", squeeze=False
+        )
+    axes = np.atleast_2d(axes)
+    if axes.shape != (count, count):
+        raise ValueError(f"`ax` must be a {count} × {count} array of axes; got shape {axes.shape}.")
+
+    key: dict[str, Any] = {}
+    for row, column in np.ndindex(count, count):
+        ax = axes[row, column]
+        if column > row:
+            ax.set_axis_off()
+            continue
+        if column == row:
+            entries = _draw_curve(ax, curves[row], relative=False)
+            ax.yaxis.set(ticks_position="right", label_position="right")
+        else:
+            entries = _draw_region(ax, regions[row, column])
+            entries += map(_remark, regions[row, column].notes)
+            ax.set_ylim(curves[row].values[[0, -1]])
+            ax.yaxis.label.set_visible(column == 0)
+            ax.tick_params(labelleft=column == 0)
+        if column < row or count == 1:
+            key |= {label: handle for handle, label in entries}
+        ax.set_xlim(curves[column].values[[0, -1]])
+        ax.xaxis.label.set_visible(row == count - 1)
+        ax.tick_params(labelbottom=row == count - 1, labelsize="small")
+        ax.locator_params(nbins=4)
+    entries = [(handle, textwrap.fill(label, 36)) for label, handle in key.items()]
+    _legend(axes[0, -1], entries, loc="upper right").set_in_layout(False)
+    return axes[0, 0].figure
+
+
+def _draw_curve(ax: Any, curve: Curve, relative: bool) -> Key:
+    scale: Callable[[Any], Any] = np.exp if relative else np.asarray
+    ax.plot(curve.values, scale(curve.delta_w), color=INK, linewidth=1.6)
+    key = [
+        (
+            *ax.plot(curve.best, scale(0.0), "o", color="black", markersize=4, clip_on=False),
+            "maximum",
+        )
+    ]
+    for level, style in zip(PROFILE_LEVELS, STYLES, strict=False):
+        sigma = math.sqrt(-2 * level)
+        label = f"{_level(level)}: the {sigma:g}σ interval, {math.erf(sigma / math.sqrt(2)):.1%}"
+        key.append((ax.axhline(scale(level), color=GUIDE, linestyle=style, linewidth=0.8), label))
+    known = np.isfinite(curve.delta_w)
+    lowest, highest = (
+        curve.delta_w.min(where=known, initial=-2.5),
+        curve.delta_w.max(where=known, initial=0),
+    )
+    ax.set_xlim(curve.values[[0, -1]])
+    ax.set_ylim(
+        (0, 1.05 * math.exp(min(highest, 100))) if relative else (lowest, highest - 0.05 * lowest)
+    )
+    _label(ax, curve.name, "relative likelihood" if relative else "ΔW")
+    return key
+
+
+def _draw_region(ax: Any, region: Region) -> Key:
+    from matplotlib.patches import Patch
+
+    key, delta_w = [], region.mesh[2]
+    for rank, i in enumerate(np.argsort(region.levels)[::-1]):
+        level, style = region.levels[i], STYLES[rank % len(STYLES)]
+        if np.any(delta_w > level):
+            ax.contourf(*region.mesh, [level, np.nanmax(delta_w) + 1], colors=[INK], alpha=SHADE)
+        for line in region.lines[i]:
+            ax.plot(*line.T, color=INK, linestyle=style, linewidth=1.1)
+        opacity = 1 - (1 - SHADE) ** (len(region.levels) - rank)
+        patch = Patch(facecolor=(INK, opacity), edgecolor=INK, linestyle=style, linewidth=1.1)
+        key.append((patch, _meaning(level, region.profiled)))
+    key.append((*ax.plot(*region.best, "+", color="black", markersize=8, clip_on=False), "maximum"))
+    if len(region.masked):
+        key.append(
+            (*ax.plot(*region.masked.T, "x", color="0.6", markersize=2.5), "masked: W is unknown")
+        )
+    ax.axis(region.limits)
+    _label(ax, *region.names)
+    return key
+
+
+def _meaning(level: float, profiled: bool) -> str:
+    if not profiled:
+        return f"{_level(level)}, other parameters held"
+    return f"{_level(level)}: projects to ±{math.sqrt(-2 * level):.3g}σ, encloses {-math.expm1(level):.1%}"
+
+
+def _level(level: float) -> str:
+    return f"ΔW = \N{MINUS SIGN}{float(f'{-level:.3g}')}"
+
+
+def _remark(text: str) -> tuple[Any, str]:
+    from matplotlib.lines import Line2D
+
+    return Line2D([], [], linestyle="none"), textwrap.fill(text, 60)
+
+
+def _axes(ax: Any) -> Any:
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(figsize=(5.4, 4.4), layout="constrained")[1]
+
+
+def _label(ax: Any, x: str, y: str) -> None:
+    # Names are the user's text, never TeX.
+    ax.set_xlabel(x, parse_math=False, usetex=False)
+    ax.set_ylabel(y, parse_math=False, usetex=False)
+
+
+def _legend(ax: Any, key: Key, loc: str, headroom: int = 0) -> Any:
+    """`headroom` is the number of lines of text to make room for above the data."""
+    low, high = ax.get_ylim()
+    ax.set_ylim(low, high + (high - low) * 0.075 * headroom)
+    legend = ax.legend(*zip(*key, strict=True), loc=loc, frameon=False, fontsize="small")
+    for text in legend.get_texts():
+        text.set(parse_math=False, usetex=False)
+    return legend

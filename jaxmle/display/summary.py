@@ -1,0 +1,132 @@
+"""A fit or a batch as text, and as HTML for notebooks."""
+
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmle.display.messages import message
+from jaxmle.display.report import Report
+from jaxmle.display.rounding import with_error
+
+MOST_ROWS = 40
+LARGEST_MATRIX = 8  # parameters; beyond that, only the strongest correlations are listed
+
+Table = list[list[str]]
+
+
+class Summary(NamedTuple):
+    headline: str
+    remark: str
+    estimates: Table  # name, estimate, remark
+    matrix: Table  # with a header row and a header column
+
+
+def of_fit(report: Report) -> Summary:
+    information = ", errors from expected information" if report.expected_information else ""
+    held = ", ".join(name for name, flag in zip(report.names, report.at_bound, strict=True) if flag)
+    rows = [
+        [name, f"{value:.6g}", "on its bound"] if at_bound
+        else [name, with_error(value, error), f"conditional on {held}" if held and np.isfinite(error) else ""]
+        for name, value, error, at_bound in zip(
+            report.names[:MOST_ROWS], report.values, report.errors, report.at_bound, strict=False
+        )
+    ]  # fmt: skip
+    if len(report.names) > MOST_ROWS:
+        rows.append(["...", f"{len(report.names) - MOST_ROWS} more", ""])
+    rows += [[name, _short(value), "fixed"] for name, value in report.fixed.items()]
+    return Summary(
+        f"{report.status}: W = {report.loglik:.4f} after {report.steps} steps{information}",
+        "" if report.status == "CONVERGED" else message(report),
+        rows,
+        _correlations(report.names, report.correlation),
+    )
+
+
+def of_batch(
+    names: Sequence[str], counts: Mapping[str, int], values: np.ndarray, errors: np.ndarray
+) -> Summary:
+    """`values` and `errors` are those of the fits that are ok."""
+    statuses = ", ".join(f"{count:,} {status}" for status, count in counts.items())
+    table = [["ok fits", "5%", "median", "95%", "median error"]]
+    for name, column, spread in zip(names[:MOST_ROWS], values.T, errors.T, strict=False):
+        if len(column):
+            known = spread[np.isfinite(spread)]
+            numbers = [
+                *np.quantile(column, [0.05, 0.5, 0.95]),
+                np.median(known) if len(known) else np.nan,
+            ]
+            table.append([name, *(f"{number:.5g}" for number in numbers)])
+    total = sum(counts.values())
+    remark = "" if total == len(values) else "For what happened to fit i, read fits[i].message."
+    return Summary(f"{total:,} fits: {statuses}", remark, [], table if len(table) > 1 else [])
+
+
+def text(summary: Summary) -> str:
+    lines = [summary.headline, *filter(None, [summary.remark])]
+    if summary.estimates:
+        width = max(len(name) for name, _, _ in summary.estimates)
+        lines += [""] + [
+            f"{name:<{width}} = {estimate}" + (f"  ({remark})" if remark else "")
+            for name, estimate, remark in summary.estimates
+        ]
+    if summary.matrix:
+        widths = [max(map(len, column)) for column in zip(*summary.matrix, strict=True)]
+        lines += [""] + [
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+            for row in summary.matrix
+        ]
+    return "\n".join(lines)
+
+
+def html(summary: Summary) -> str:
+    def table(rows: Table, header: bool) -> str:
+        cells = (
+            "".join(
+                f"<{tag}>{escape(cell)}</{tag}>"
+                for j, cell in enumerate(row)
+                for tag in ["th" if j == 0 or (header and i == 0) else "td"]
+            )
+            for i, row in enumerate(rows)
+        )
+        return "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>" if rows else ""
+
+    remark = f"<p>{escape(summary.remark)}</p>" if summary.remark else ""
+    # The classes keep a notebook's MathJax from reading dollar signs in names.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(summary.headline)}</b></p>{remark}'
+        f"{table(summary.estimates, False)}{table(summary.matrix, True)}</div>"
+    )
+
+
+def _correlations(names: Sequence[str], correlation: np.ndarray) -> Table:
+    known = np.flatnonzero(np.isfinite(np.diag(correlation)))
+    if len(known) < 2:
+        return []
+    if len(known) <= LARGEST_MATRIX:
+        return [["correlation", *(names[j] for j in known)]] + [
+            [names[i], *(_correlation(correlation[i, j]) if j <= i else "" for j in known)]
+            for i in known
+        ]
+    rows, columns = (known[side] for side in np.triu_indices(len(known), 1))
+    strongest = np.argsort(-np.abs(correlation[rows, columns]))[:LARGEST_MATRIX]
+    return [["strongest correlations", ""]] + [
+        [f"{names[i]}, {names[j]}", _correlation(correlation[i, j])]
+        for i, j in zip(rows[strongest], columns[strongest], strict=True)
+    ]
+
+
+def _correlation(value: float) -> str:
+    """With enough digits to tell it from ±1."""
+    gap = 1 - abs(value)
+    digits = 2 if not 1e-12 < gap < 0.005 else min(int(np.ceil(-np.log10(gap))), 8)
+    return f"{round(float(value), digits) + 0.0:.{digits}f}"
+
+
+def _short(value: np.ndarray) -> str:
+    if value.size > 6:
+        return f"array of shape {value.shape}"
+    return np.array2string(value, separator=", ", formatter={"all": "{:.6g}".format}).replace(
+        "\n", ""
+    )

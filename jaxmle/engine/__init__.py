@@ -1,0 +1,1 @@
+"""Turn a `Problem` into a `Solution`: precision, compilation, batches and implicit derivatives."""

@@ -1,0 +1,70 @@
+"""How hard to work on each fit."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmle.engine.problem import Problem
+from jaxmle.engine.solution import CAUSE, STATUS, STEPS
+from jaxmle.solver.ascent import Tactics
+from jaxmle.solver.maximise import ATTEMPTS, STEPS_PER_ASCENT
+from jaxmle.solver.status import Cause, Status
+
+MAX_STEPS = len(ATTEMPTS) * STEPS_PER_ASCENT
+# The relative error allowed in a variance. The values themselves come out far more accurate.
+SINGLE_ACCURACY = 1e-9
+BATCH_ACCURACY = 1e-7
+FLOAT32_ACCURACY = 1e-3
+
+
+class Effort(NamedTuple):
+    max_steps: int
+    accuracy: float
+    warm: bool = False  # use the exact curvature from the first step
+    decrement: float = 0.0  # enough where only W is wanted, whose error is about its cube
+    attempts: int = len(ATTEMPTS)  # with none, an inconclusive ascent is left as it is
+    rescue_starts: bool = False  # look around a start at which W is not finite
+
+    @staticmethod
+    def of(problem: Problem, warm: bool) -> "Effort":
+        settings = problem.settings
+        accuracy = BATCH_ACCURACY if settings.batch else SINGLE_ACCURACY
+        return Effort(
+            MAX_STEPS if settings.max_steps is None else settings.max_steps,
+            FLOAT32_ACCURACY if settings.dtype == np.float32 else accuracy,
+            warm,
+        )
+
+    def quick(self, dtype: np.dtype, stragglers: int = 0) -> np.ndarray:
+        """The tactics of the first ascent."""
+        return _tactics(
+            self._replace(max_steps=min(self.max_steps, STEPS_PER_ASCENT)), dtype, stragglers
+        )
+
+    def thorough(self, dtype: np.dtype) -> np.ndarray:
+        return _tactics(self, dtype, 0)
+
+
+def is_conclusive(rows: np.ndarray, effort: Effort) -> Any:
+    """Whether the first ascent has said all that there is to say, or spent all the steps."""
+    status = rows[..., STATUS]
+    hopeless = (
+        (status == Status.NOT_FINITE)
+        & (rows[..., CAUSE] == Cause.PLAIN)
+        & (not effort.rescue_starts)
+    )
+    return (status <= Status.AT_BOUND) | hopeless | (rows[..., STEPS] >= effort.max_steps)
+
+
+@functools.lru_cache(maxsize=64)
+def _tactics(effort: Effort, dtype: np.dtype, stragglers: int) -> np.ndarray:
+    tactics = Tactics(
+        effort.max_steps,
+        effort.accuracy,
+        effort.decrement,
+        exact_until=effort.warm,
+        stragglers=stragglers,
+        attempts=effort.attempts,
+    )
+    return np.array(tactics, dtype)

@@ -1,0 +1,31 @@
+"""W as a pure function of its parameters."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxmle.engine import precision
+from jaxmle.engine.posing import pose
+from jaxmle.engine.problem import Settings
+from jaxmle.likelihood import binding
+from jaxmle.likelihood.binding import Signature
+from jaxmle.likelihood.columns import column_names, owned
+
+
+def pure_log_likelihood(model: Signature, data: Any) -> Callable[[Mapping[str, Any]], Any]:
+    columns = {}
+    for name in model.ordered(column_names(data)):
+        argument = binding.column(name, data[name])
+        columns[name] = argument.structure.unflatten(
+            [owned(e.value, e.value.dtype) for e in argument.entries]
+        )
+
+    def log_likelihood(parameters: Mapping[str, Any]) -> Any:
+        settings = Settings(model, "hessian", None, precision.working_dtype(), solving=False)
+        problem = pose(settings, columns, parameters, None, None)
+        with precision.scope(settings.dtype):
+            value = problem.programs.value(problem.inputs, problem.start)
+        return value if precision.under_transform() else np.asarray(value)[()]
+
+    return log_likelihood

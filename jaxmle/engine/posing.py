@@ -1,0 +1,340 @@
+"""Pose a problem from what a user passed, or from an earlier problem and new numbers."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.engine import precision
+from jaxmle.engine.problem import Problem, Settings
+from jaxmle.engine.programs import programs_for
+from jaxmle.likelihood import binding, checks
+from jaxmle.likelihood.binding import Argument, Entry
+from jaxmle.likelihood.bounds import (
+    Limits,
+    check_box,
+    locate,
+    pack_bounds,
+    read_bounds,
+    with_element,
+)
+from jaxmle.likelihood.columns import Each, Numeric, column_names, numeric, owned
+from jaxmle.likelihood.layout import array_module
+from jaxmle.likelihood.tracing import Form, Slot, Traced, trace
+
+
+@dataclasses.dataclass
+class _Draft:
+    """A problem being put together. `held` has the fixed flat positions of each array, by label."""
+
+    settings: Settings
+    parameters: dict[str, Argument]
+    data: dict[str, Argument]
+    held: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def arguments(self) -> list[list[Argument]]:
+        return [
+            [group[name] for name in self.settings.model.ordered(group)]
+            for group in (self.parameters, self.data)
+        ]
+
+    def entries(self) -> list[Entry]:
+        return [
+            entry for group in self.arguments() for argument in group for entry in argument.entries
+        ]
+
+    def slots(self) -> list[Slot]:
+        return [
+            Slot(a.name, e.label, e.shape, e.value.dtype, Form.FLOAT)
+            for a in self.arguments()[0]
+            for e in a.entries
+        ]
+
+    def free(self, slot: Slot) -> Sequence[int]:
+        held = self.held.get(slot.label)
+        if held is None or not held.any():
+            return range(math.prod(slot.shape))
+        return tuple(np.flatnonzero(~held).tolist())
+
+    def fix(self, name: str, value: Any) -> None:
+        """Hold a parameter, or a part of one, at a value. None sets it free."""
+        if value is not None:
+            self.assign(name, value, "fixed")
+        slots = self.slots()
+        for i, position in locate(name, slots, "fixed"):
+            held = self.held.get(slots[i].label)
+            if held is None or position is None:
+                held = self.held[slots[i].label] = np.zeros(slots[i].shape, bool)
+            held.flat[slice(None) if position is None else position] = value is not None
+
+    def assign(self, name: str, value: Any, source: str) -> None:
+        if name in self.settings.model.ordered([name]) and str(name).isidentifier():
+            binding.refuse_twice(name, self.data, source)
+            self.parameters[name] = binding.parameter(name, value, source)
+            return
+        slots = self.slots()
+        places, given = locate(name, slots, source), binding.parameter(name, value, source).entries
+        if len(places) != len(given):
+            raise ValueError(
+                f"`{source}` entry {name!r} has {len(given)} arrays, but the parameter has {len(places)}."
+            )
+        for (i, position), new in zip(places, given, strict=True):
+            slot, argument = slots[i], self.parameters[slots[i].name]
+            if new.shape != (slot.shape if position is None else ()):
+                raise ValueError(f"`{source}` entry {name!r} has the wrong shape, {new.shape}.")
+            entries = [
+                _updated(old, slot, position, new) if old.label == slot.label else old
+                for old in argument.entries
+            ]
+            self.parameters[slot.name] = argument._replace(entries=tuple(entries))
+
+
+def pose(settings: Settings, data: Any, start: Any, fixed: Any, bounds: Any) -> Problem:
+    start, fixed = binding.mapping(start, "start"), binding.mapping(fixed, "fixed")
+    fixed = {name: value for name, value in fixed.items() if value is not None}
+    whole = {
+        name: value for name, value in fixed.items() if name in start or not _names_a_part(name)
+    }
+    with precision.scope(settings.dtype):
+        groups = binding.bind(settings.model, data, start, whole)
+        draft = _Draft(
+            settings, *({argument.name: argument for argument in group} for group in groups)
+        )
+        draft.held = {
+            e.label: np.ones(e.shape, bool)
+            for name in whole
+            for e in draft.parameters[name].entries
+        }
+        for name in fixed.keys() - whole.keys():
+            draft.fix(name, fixed[name])
+        return _finish(draft, read_bounds(binding.mapping(bounds, "bounds"), draft.slots()), None)
+
+
+def repose(problem: Problem, x: Numeric, data: Any, start: Any, fixed: Any) -> Problem:
+    """The same model on new numbers, from `x`. It is traced again only if their shapes differ."""
+    if precision.under_transform():
+        problem = problem._replace(
+            settings=problem.settings._replace(dtype=precision.working_dtype())
+        )
+    elif start is None and fixed is None and (inputs := _swapped(problem, data)):
+        return problem._replace(inputs=inputs, start=x)
+    with precision.scope(problem.settings.dtype):
+        draft = _draft_of(problem, x)
+        changes = binding.mapping(fixed, "fixed")
+        if fixed is not None and not changes:
+            draft.held.clear()
+        before = {e.label: e for e in draft.entries()}
+        for name, value in binding.mapping(start, "start").items():
+            draft.assign(name, value, "start")
+        for name in (name for name, value in changes.items() if value is None):
+            draft.fix(name, None)
+        _restore_held(draft, before)
+        for name, value in changes.items():
+            draft.fix(name, value)
+        for name in _column_updates(problem, data):
+            binding.refuse_twice(name, draft.parameters, "start")
+            draft.data[name] = binding.column(name, _as_before(problem, name, data[name]))
+        return _finish(draft, problem.limits, problem)
+
+
+def _finish(draft: _Draft, limits: Limits, earlier: Problem | None) -> Problem:
+    settings, entries = draft.settings, draft.entries()
+    count = _count_fits(draft, limits)
+    free = tuple(map(draft.free, draft.slots()))
+    if settings.solving:
+        checks.check_size(sum(map(len, free)))
+    same_trace = earlier is not None and _still_fits(draft, free, earlier)
+    if earlier and same_trace:
+        traced = earlier.likelihood.traced
+        constants = list(earlier.inputs[len(traced.slots) :])
+    else:
+        parameters, data = draft.arguments()
+        traced, closed_over = trace(settings.model, parameters, data, [bool(f) for f in free])
+        constants = [
+            c if isinstance(c, jax.Array) else owned(np.asarray(c), c.dtype) for c in closed_over
+        ]
+    programs = programs_for(traced, free, settings.covariance)
+    likelihood = programs.likelihood
+    layout = likelihood.layout
+
+    ours = {id(array) for array in earlier.inputs} if earlier and same_trace else set()
+    wholly_free = [*layout.wholly_free, *[False] * (len(entries) - len(free))]
+    inputs = [
+        None if skip else entry.value if id(entry.value) in ours else _input(entry, slot)
+        for entry, slot, skip in zip(entries, traced.slots, wholly_free, strict=True)
+    ]
+    per_fit = [entry.per_fit and not skip for entry, skip in zip(entries, wholly_free, strict=True)]
+    per_fit += [False] * len(constants)
+    start = layout.pack([entry.value for entry in entries[: len(free)]], settings.dtype)
+    lower, upper = pack_bounds(limits, layout, settings.dtype)
+    if settings.solving:
+        check_box(layout, start, lower, upper)
+    checks.check_values(likelihood, inputs, [not own for own in per_fit])
+    checks.check_indices(likelihood, inputs)
+    return Problem(
+        settings,
+        programs,
+        (*inputs, *constants),
+        tuple(per_fit),
+        limits,
+        start,
+        lower,
+        upper,
+        count,
+    )
+
+
+def _input(entry: Entry, slot: Slot) -> Numeric:
+    """A batch keeps its compact types, and is converted one block at a time."""
+    keep = entry.per_fit and not precision.under_transform()
+    return owned(entry.value, entry.value.dtype if keep else slot.dtype)
+
+
+def _count_fits(draft: _Draft, limits: Limits) -> int | None:
+    counts = {entry.label: len(entry.value) for entry in draft.entries() if entry.per_fit}
+    for slot in draft.slots():
+        counts |= {
+            f"bounds of {slot.label}": len(end)
+            for end in limits.get(slot.label, ())
+            if end.ndim > len(slot.shape)
+        }
+    if counts and not draft.settings.batch:
+        raise TypeError(
+            f"{next(iter(counts))!r} is marked with jm.each, which belongs in jm.fit_batch."
+        )
+    if draft.settings.batch and not counts:
+        raise ValueError(
+            "fit_batch needs something that differs per fit: mark it with jm.each(array)."
+        )
+    if len(set(counts.values())) > 1:
+        listed = ", ".join(f"{label!r} has {count}" for label, count in counts.items())
+        raise ValueError(
+            f"Every jm.each must have the same number of fits along its first axis, but {listed}."
+        )
+    return next(iter(counts.values()), None)
+
+
+def _names_a_part(name: Any) -> bool:
+    return any(mark in str(name) for mark in "[.")
+
+
+def _updated(old: Entry, slot: Slot, position: int | None, new: Entry) -> Entry:
+    if position is None:
+        return new._replace(label=old.label)
+    return Entry(
+        old.label, with_element(old.value, slot, position, new.value), old.per_fit or new.per_fit
+    )
+
+
+def _swapped(problem: Problem, data: Any) -> tuple[Any, ...] | None:
+    """The hot path: the inputs with new columns of a single fit, if they are like the old."""
+    if data is None:
+        return problem.inputs
+    columns = problem.likelihood.traced.plain_columns
+    if problem.count is not None or type(data) is not dict or not data.keys() <= columns.keys():
+        return None
+    inputs = list(problem.inputs)
+    for name, value in data.items():
+        if not isinstance(value, np.ndarray | list):
+            return None
+        array, old = numeric(value, f"`data` entry {name!r}"), inputs[columns[name]]
+        if array.shape != old.shape or array.dtype.kind == "c" or isinstance(array, jax.Array):
+            return None
+        inputs[columns[name]] = owned(array, old.dtype)
+    return tuple(inputs)
+
+
+def _draft_of(problem: Problem, x: Numeric) -> _Draft:
+    traced, layout = problem.likelihood.traced, problem.layout
+    values = [
+        old if not len(free) else new
+        for old, new, free in zip(
+            problem.fixed, layout.unpack(x, problem.fixed), layout.free, strict=True
+        )
+    ]
+    values += problem.inputs[len(values) : len(traced.slots)]
+    entries = [
+        Entry(s.label, v, v.ndim > len(s.shape)) for s, v in zip(traced.slots, values, strict=True)
+    ]
+    groups = [
+        {
+            name: Argument(
+                name,
+                structure,
+                tuple(e for e, s in zip(entries, traced.slots, strict=True) if s.name == name),
+            )
+            for name, structure in group
+        }
+        for group in (traced.parameters, traced.data)
+    ]
+    draft = _Draft(problem.settings, *groups)
+    for slot, free, _ in layout.spans():
+        draft.held[slot.label] = np.ones(slot.shape, bool)
+        draft.held[slot.label].flat[list(free)] = False
+    return draft
+
+
+def _restore_held(draft: _Draft, before: Mapping[str, Entry]) -> None:
+    """What is fixed wins over a new start."""
+
+    def restored(new: Entry) -> Entry:
+        old, held = before.get(new.label, new), draft.held.get(new.label)
+        if old is new or held is None:
+            return new
+        if old.shape != new.shape:
+            raise ValueError(
+                f"`start` entry {new.label!r} has shape {new.shape}, but the parameter has shape {old.shape}."
+            )
+        if held.all() or not held.any():
+            return old if held.all() else new
+        value = array_module(old.value, new.value).where(held, old.value, new.value)
+        return Entry(new.label, value, old.per_fit or new.per_fit)
+
+    for name, argument in draft.parameters.items():
+        draft.parameters[name] = argument._replace(entries=tuple(map(restored, argument.entries)))
+
+
+def _column_updates(problem: Problem, data: Any) -> list[str]:
+    """The names in `data` that the model reads. A likely misspelling would keep old data in silence."""
+    given = [] if data is None else column_names(data)
+    read = problem.settings.model.ordered(given)
+    kept = [name for name, _ in problem.likelihood.traced.data if name not in read]
+    for name in (name for name in given if name not in read):
+        hint = binding.suggestion(name, kept, cutoff=0.75)
+        if hint or not read:
+            raise ValueError(
+                f"`data` has {name!r}, which the model does not read.{hint or binding.suggestion(name, kept)}"
+            )
+    return read
+
+
+def _as_before(problem: Problem, name: str, value: Any) -> Any:
+    """New data with one row per fit, for an entry that had that, needs no `jm.each` again."""
+    position = problem.likelihood.traced.plain_columns.get(name)
+    if position is None or not problem.per_fit[position] or isinstance(value, Each):
+        return value
+    return Each(value) if np.ndim(value) == problem.inputs[position].ndim else value
+
+
+def _still_fits(draft: _Draft, free: Sequence[Sequence[int]], earlier: Problem) -> bool:
+    """Whether the earlier trace is a trace of this draft too."""
+    traced: Traced = earlier.likelihood.traced
+    structures = [tuple((a.name, a.structure) for a in group) for group in draft.arguments()]
+    if structures != [traced.parameters, traced.data]:
+        return False
+    for i, (entry, slot) in enumerate(zip(draft.entries(), traced.slots, strict=True)):
+        kind = entry.value.dtype.kind
+        if entry.shape != slot.shape or (kind == "c") != (slot.dtype.kind == "c"):
+            return False
+        if slot.dtype.kind == "f" and slot.dtype != draft.settings.dtype:
+            return False
+        if slot.form != Form.FLOAT and (
+            kind.replace("u", "i") != slot.dtype.kind or (i < len(free) and len(free[i]))
+        ):
+            return False
+        if slot.form == Form.STATIC and entry.value is not earlier.inputs[i]:
+            return False
+    return True

@@ -1,0 +1,30 @@
+"""Float64 for plain calls, with no lasting change to JAX; the caller's own under a transform."""
+
+import contextlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+
+def under_transform() -> bool:
+    """Whether `jit`, `vmap`, `grad` or the like is tracing the caller."""
+    current = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(current != get_opaque_trace_state())
+
+
+def working_dtype(requested: Any = None) -> np.dtype:
+    try:
+        dtype = np.dtype(np.float64 if requested is None else requested)
+    except TypeError:
+        dtype = None
+    if dtype not in (np.float32, np.float64) or dtype is None:
+        raise ValueError(f"`dtype` must be 'float32' or 'float64'; got {requested!r}.")
+    return jax.dtypes.canonicalize_dtype(float) if under_transform() else dtype
+
+
+def scope(dtype: np.dtype) -> contextlib.AbstractContextManager[Any]:
+    """Compute in `dtype` on this thread."""
+    return jax.enable_x64(dtype == np.float64)

@@ -1,0 +1,72 @@
+"""A likelihood with its numbers: everything that a solve needs."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmle.engine.programs import Programs
+from jaxmle.likelihood.binding import Signature
+from jaxmle.likelihood.bounds import Limits
+from jaxmle.likelihood.columns import Numeric
+from jaxmle.likelihood.layout import Layout
+from jaxmle.likelihood.likelihood import Likelihood
+
+
+class Settings(NamedTuple):
+    model: Signature
+    covariance: str
+    max_steps: int | None
+    dtype: np.dtype
+    batch: bool = False
+    progress: bool | None = None
+    solving: bool = True  # false if W is only evaluated, which any number of parameters allows
+
+
+class Problem(NamedTuple):
+    settings: Settings
+    programs: Programs
+    inputs: tuple[Any, ...]  # of the likelihood; None for a parameter that is wholly free
+    per_fit: tuple[bool, ...]  # which inputs have a leading axis of fits
+    limits: Limits  # of every parameter, free or not
+    start: Numeric  # like the bounds: (p,), or (fits, p) if it differs per fit
+    lower: Numeric
+    upper: Numeric
+    count: int | None  # of fits; None for a single fit
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return self.programs.likelihood
+
+    @property
+    def layout(self) -> Layout:
+        return self.programs.likelihood.layout
+
+    @property
+    def fixed(self) -> tuple[Any, ...]:
+        return self.inputs[: len(self.layout.slots)]
+
+    def inputs_of(self, index: Any) -> tuple[Any, ...]:
+        return tuple(
+            a[index] if own else a for a, own in zip(self.inputs, self.per_fit, strict=True)
+        )
+
+    def take(self, index: Any) -> "Problem":
+        """Some fits of a batch, or with an integer one of them."""
+        shape = np.broadcast_to(0, self.count or 0)[index].shape
+        ranks = {slot.label: len(slot.shape) for slot in self.layout.slots}
+        start, lower, upper = (
+            a[index] if a.ndim > 1 else a for a in (self.start, self.lower, self.upper)
+        )
+        return self._replace(
+            settings=self.settings._replace(batch=bool(shape)),
+            inputs=self.inputs_of(index),
+            per_fit=tuple(own and bool(shape) for own in self.per_fit),
+            limits={
+                label: [end[index] if end.ndim > ranks[label] else end for end in ends]
+                for label, ends in self.limits.items()
+            },
+            start=start,
+            lower=lower,
+            upper=upper,
+            count=shape[0] if shape else None,
+        )

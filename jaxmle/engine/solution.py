@@ -1,0 +1,73 @@
+"""The numbers that a fit produces."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmle.solver.records import Maximum
+from jaxmle.solver.status import Status
+
+# A solution travels from the device as one row of numbers, which starts with these.
+LOGLIK, STATUS, CAUSE, STEPS, VECTORS = range(5)
+
+
+class Solution(NamedTuple):
+    """Over the free scalars. In a batch, each field has a leading axis of fits.
+
+    `covariance` is zero along parameters that are `held` by a bound, and NaN where it means
+    nothing. `direction` is non-zero for the parameters that a failure is about.
+    """
+
+    loglik: Any
+    status: Any
+    cause: Any
+    steps: Any
+    x: Any
+    score: Any
+    direction: Any
+    held: Any
+    hessian: Any
+    covariance: Any
+
+    @property
+    def ok(self) -> Any:
+        return self.status <= Status.AT_BOUND.value
+
+    @property
+    def errors(self) -> Any:
+        xp = jnp if isinstance(self.x, Array) else np
+        variances = xp.diagonal(self.covariance, axis1=-2, axis2=-1)
+        return xp.where(self.held, np.nan, xp.sqrt(xp.where(self.held, 1, variances)))
+
+    def take(self, index: Any) -> "Solution":
+        return Solution(*(field[index] for field in self))
+
+
+def row_length(size: int) -> int:
+    return VECTORS + 4 * size + 2 * size * size
+
+
+def to_row(maximum: Maximum) -> Array:
+    """One row per lane; the lanes, if any, become the first axis."""
+    lanes = maximum.value.shape
+    fields = (
+        maximum.value, maximum.status, maximum.cause, maximum.steps, maximum.x, maximum.score,
+        maximum.direction, maximum.held, -maximum.curvature, maximum.covariance,
+    )  # fmt: skip
+    return jnp.concatenate([f.astype(maximum.x.dtype).reshape(-1, *lanes) for f in fields]).T
+
+
+def from_rows(rows: Any, size: int) -> Solution:
+    if isinstance(rows, np.ndarray):
+        rows.flags.writeable = False
+    x, score, direction, held = (
+        rows[..., VECTORS + i * size : VECTORS + (i + 1) * size] for i in range(4)
+    )
+    matrices = rows[..., VECTORS + 4 * size :].reshape(*rows.shape[:-1], 2, size, size)
+    codes = rows[..., STATUS:VECTORS].astype(np.int32)
+    return Solution(
+        rows[..., LOGLIK], codes[..., 0], codes[..., 1], codes[..., 2], x, score, direction, held != 0,
+        matrices[..., 0, :, :], matrices[..., 1, :, :],
+    )  # fmt: skip

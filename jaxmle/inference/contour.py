@@ -1,0 +1,142 @@
+"""Regions of ΔW in two parameters."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxmle.display import plots
+from jaxmle.inference import grid, outline
+from jaxmle.inference.slices import Slicer
+from jaxmle.warning import warn
+
+LEVELS = (-0.5, -2.0)
+SIZE = 41
+MOST_POINTS = 2048  # along each side
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Contour:
+    """ΔW on a grid of two parameters, and its lines at some levels."""
+
+    names: tuple[str, str]
+    x: np.ndarray
+    y: np.ndarray
+    delta_w: np.ndarray  # [iy, ix]; NaN where the other parameters could not be fitted
+    levels: tuple[float, ...]
+    lines: list[list[np.ndarray]]  # per level, arrays of points (m, 2)
+    best: tuple[float, float]
+    profiled: bool  # false if other parameters were held at their best values
+    notes: tuple[str, ...]  # where the region is open, meets a bound, or is masked
+    better: dict[str, float] | None  # a point above the fit's maximum, if one was met
+    _mesh: outline.Mesh = dataclasses.field(repr=False)
+
+    @property
+    def coverage(self) -> tuple[float, ...]:
+        """The probability that each level's region holds both true values, for large samples."""
+        return tuple((-np.expm1(self.levels)).tolist())
+
+    def plot(self, ax: Any = None, *, legend: bool = True) -> Any:
+        """Draw the regions and the maximum. Returns the axes."""
+        return plots.contour(ax, self._region(), legend)
+
+    def _region(self) -> plots.Region:
+        iy, ix = np.nonzero(np.isnan(self.delta_w))
+        return plots.Region(
+            self.names, self.levels, self.lines, self._mesh, self.best, self.profiled, self.notes,
+            masked=np.column_stack([self.x[ix], self.y[iy]]),
+            limits=(self.x[0], self.x[-1], self.y[0], self.y[-1]),
+        )  # fmt: skip
+
+
+def levels_for(levels: Any, coverage: Any) -> tuple[float, ...]:
+    if coverage is not None:
+        if levels is not LEVELS:
+            raise ValueError("Give `levels` or `coverage`, not both.")
+        chances = np.ravel(coverage).astype(float)
+        if not chances.size or not np.all((chances > 0) & (chances < 1)):
+            raise ValueError(
+                f"`coverage` takes probabilities between 0 and 1, such as (0.68, 0.95); got {coverage!r}."
+            )
+        return tuple(np.log1p(-chances).tolist())
+    drops = np.ravel(levels).astype(float)
+    if not drops.size or not np.all((drops < 0) & np.isfinite(drops)):
+        raise ValueError(
+            f"`levels` are values of ΔW, which are negative, such as (-0.5, -2.0); got {levels!r}."
+        )
+    return tuple(drops.tolist())
+
+
+def find_contour(
+    slicer: Slicer,
+    names: Sequence[str],
+    levels: tuple[float, ...],
+    size: Any,
+    limits: Any,
+    profile: bool,
+) -> Contour:
+    indices = [slicer.index(name) for name in names]
+    if indices[0] == indices[1]:
+        raise ValueError(f"A contour needs two different parameters; got {names[0]!r} twice.")
+    sizes = tuple(size) if np.shape(size) == (2,) else (SIZE if size is None else size,) * 2
+    sizes = tuple(grid.check_size(count, MOST_POINTS) for count in sizes)
+    held = ~np.isin(np.arange(len(slicer.names)), indices) & (not profile)
+    drop = -min(levels)
+    ranges = _ranges(slicer, indices, names, limits, drop, held)
+
+    x, y = (np.linspace(r.low, r.high, count) for r, count in zip(ranges, sizes, strict=True))
+    found = grid.evaluate(slicer, indices, np.stack(np.meshgrid(x, y), axis=-1), held, drop)
+    mesh, gaps = outline.mesh(slicer, indices, x, y, found, held, levels)
+
+    notes = [f"The region {note}." for r in ranges for note in r.notes]
+    if gaps:
+        notes.append(
+            f"{gaps} grid points in or beside the region are masked: the other parameters could not be fitted there."
+        )
+    if notes:
+        warn(f"Contour of {names[0]} and {names[1]} at ΔW = {-drop:.3g}: {' '.join(notes)}")
+    return Contour(
+        names=(slicer.names[indices[0]], slicer.names[indices[1]]),
+        x=x,
+        y=y,
+        delta_w=found.delta_w,
+        levels=levels,
+        lines=outline.lines(mesh, levels),
+        best=tuple(slicer.top.x[0, indices].tolist()),
+        profiled=not held.any(),
+        notes=tuple(notes),
+        better=slicer.report_better_maximum(),
+        _mesh=mesh,
+    )
+
+
+def _ranges(
+    slicer: Slicer,
+    indices: list[int],
+    names: Sequence[str],
+    limits: Any,
+    drop: float,
+    held: np.ndarray,
+) -> list[grid.Range]:
+    if isinstance(limits, Mapping):
+        if stray := [name for name in limits if name not in names]:
+            raise ValueError(f"`limits` has {stray[0]!r}, which is not an axis of this contour.")
+        limits = [limits.get(name) for name in names]
+    if limits is not None and len(limits) != 2:
+        raise ValueError(f"`limits` must be ((x_low, x_high), (y_low, y_high)); got {limits!r}.")
+    pairs = dict(zip(indices, (None, None) if limits is None else limits, strict=True))
+    ranges = {
+        index: grid.given_range(slicer, index, pair)
+        for index, pair in pairs.items()
+        if pair is not None
+    }
+    if missing := [index for index in indices if index not in ranges]:
+        ranges.update(
+            zip(
+                missing,
+                grid.find_ranges(slicer, missing, drop, held if held.any() else None),
+                strict=True,
+            )
+        )
+    return [ranges[index] for index in indices]

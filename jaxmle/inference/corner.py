@@ -1,0 +1,29 @@
+"""Every profile and every pairwise region of a fit, in one figure."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from jaxmle.display import plots
+from jaxmle.inference.contour import find_contour
+from jaxmle.inference.profile import find_profile
+from jaxmle.inference.slices import Slicer
+
+MOST_PARAMETERS = 20
+
+
+def draw_corner(
+    slicer: Slicer, names: Sequence[str], levels: tuple[float, ...], size: int | None, axes: Any
+) -> Any:
+    if not 1 <= len(names) <= MOST_PARAMETERS:
+        raise ValueError(
+            f"A corner plot takes 1 to {MOST_PARAMETERS} free parameters, not {len(names)}; name those to show."
+        )
+    regions = {
+        (row, column): find_contour(
+            slicer, (names[column], names[row]), levels, size, None, True
+        )._region()
+        for column, row in itertools.combinations(range(len(names)), 2)
+    }
+    curves = [find_profile(slicer, name, size, None, -min(levels))._curve() for name in names]
+    return plots.corner(axes, curves, regions)

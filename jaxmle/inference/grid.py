@@ -1,0 +1,158 @@
+"""ΔW on a grid of one or two parameters, and the range that such a grid needs."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmle.engine import batch
+from jaxmle.inference.interval import limits
+from jaxmle.inference.slices import Slice, Slicer
+
+MARGIN = 0.15  # beyond the outermost level, as a fraction of its distance from the maximum
+MOST_ELEMENTS = 2**27  # of the matrices of a grid's inner fits: 1 GB
+
+
+class Grid(NamedTuple):
+    delta_w: np.ndarray  # NaN where the inner fit failed
+    impossible: np.ndarray  # where W is not finite for any value of the other parameters
+    x: np.ndarray  # all parameters, at each point
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+    notes: tuple[str, ...] = ()  # why the region does not close within it
+
+
+def check_size(size: Any, most: int) -> int:
+    if not isinstance(size, numbers.Integral) or not 2 <= int(size) <= most:
+        raise ValueError(
+            f"`size` must be a whole number of grid points from 2 to {most:,}; got {size!r}."
+        )
+    return int(size)
+
+
+def given_range(slicer: Slicer, index: int, pair: Any) -> Range:
+    name = slicer.names[index]
+    if np.shape(pair) != (2,) or None in pair or not -np.inf < pair[0] < pair[1] < np.inf:
+        raise ValueError(
+            f"`limits` for {name!r} must be two finite numbers (low, high); got {pair!r}."
+        )
+    low, high = max(pair[0], slicer.lower[0, index]), min(pair[1], slicer.upper[0, index])
+    if low >= high:
+        raise ValueError(f"`limits` for {name!r}, {tuple(pair)}, lie outside its bounds.")
+    return Range(float(low), float(high))
+
+
+def find_ranges(
+    slicer: Slicer, indices: list[int], drop: float, pinned: np.ndarray | None = None
+) -> list[Range]:
+    """Ranges that hold the region where W is within `drop` of its maximum, as far as it is closed."""
+    ends = limits(slicer, indices, drop, pinned)[0]
+    inner = (
+        ends if np.isfinite(ends).all() else limits(slicer, indices, min(drop / 4, 0.5), pinned)[0]
+    )
+    ranges = []
+    for index, outer_ends, inner_ends in zip(indices, ends, inner, strict=True):
+        name, best, scale = slicer.names[index], slicer.top.x[0, index], slicer.scales()[0, index]
+        bounds = slicer.lower[0, index], slicer.upper[0, index]
+        closed = np.isfinite(outer_ends)
+        spans = np.nan_to_num(np.abs([outer_ends - best, inner_ends - best]), nan=0, posinf=0)
+        open_span = 3 * max(spans.max(), np.sqrt(2 * drop) * scale)
+        span = np.where(closed, (1 + MARGIN) * np.maximum(spans[0], spans[0].max() / 20), open_span)
+        notes = [
+            f"meets the {side} bound of {name}" if end == bound and np.isfinite(end)
+            else f"is open towards {toward} {name}" if np.isinf(end)
+            else f"could not be followed towards {toward} {name}"
+            for end, bound, side, toward in zip(outer_ends, bounds, ("lower", "upper"), ("low", "high"), strict=True)
+            if end == bound or not np.isfinite(end)
+        ]  # fmt: skip
+        ranges.append(
+            Range(max(best - span[0], bounds[0]), min(best + span[1], bounds[1]), tuple(notes))
+        )
+    return ranges
+
+
+def evaluate(
+    slicer: Slicer, indices: list[int], coordinates: np.ndarray, pinned: np.ndarray, drop: float
+) -> Grid:
+    """ΔW where the parameters `indices` take `coordinates[..., :]`, maximised over all but the `pinned`.
+
+    Fits that fail get the most care near the region within `drop` of the maximum.
+    """
+    top, shape = slicer.top, coordinates.shape[:-1]
+    best, flat = top.x[0], coordinates.reshape(-1, len(indices))
+    pinned = pinned | np.isin(np.arange(len(best)), indices)
+    fits = np.zeros(len(flat), int)
+    if len(flat) * len(best) ** (1 if pinned.all() else 2) > MOST_ELEMENTS:
+        raise ValueError(
+            f"A grid of {len(flat):,} points is too large for {len(best):,} parameters; give a smaller `size`."
+        )
+    points = np.empty((len(flat), len(best)))
+    points[:] = best
+    if not pinned.all():
+        points += np.where(pinned, 0, (flat - best[indices]) @ slicer.regression(indices))
+    points[:, indices] = flat
+
+    if pinned.all():
+        values = batch.values_at(slicer.problem, points)
+        slicer.notice(points, values, fits)
+        impossible = ~np.isfinite(values)
+    else:
+        found = slicer.maximise(points, pinned, fits)
+        impossible = _repair(slicer, found, pinned, shape, top.loglik[0] - 2 * drop - 1)
+        values, points = (
+            np.where(found.good, found.value, np.where(impossible, -np.inf, np.nan)),
+            found.x,
+        )
+    return Grid(
+        (values - top.loglik[0]).reshape(shape),
+        impossible.reshape(shape),
+        points.reshape(*shape, -1),
+    )
+
+
+def _repair(
+    slicer: Slicer, found: Slice, pinned: np.ndarray, shape: tuple[int, ...], floor: float
+) -> np.ndarray:
+    """Retry failed points from their neighbours, in waves. Returns those that proved impossible."""
+    neighbours, count = _neighbours(shape), len(found.x)
+    tried_from, tried_hard = np.full(count, -1), np.zeros(count, bool)
+    while not found.good.all():
+        heights = np.where(found.good, found.value, -np.inf)
+        source = neighbours[heights[neighbours].argmax(axis=0), np.arange(count)]
+        retry = ~found.good & found.good[source] & (source != tried_from) & ~tried_hard
+        thorough = not retry.any()
+        if thorough:
+            retry = ~found.good & ~tried_hard & ((heights[source] > floor) | (found.value > floor))
+            if not found.good.any() and not tried_hard.any():
+                retry[
+                    np.abs((found.x - slicer.top.x[0]) / slicer.scales()[0]).sum(axis=1).argmin()
+                ] = True
+            tried_hard |= retry
+        if not len(rows := np.flatnonzero(retry)):
+            break
+        tried_from[rows] = source[rows]
+        own = (
+            pinned
+            | (thorough & (np.isfinite(found.value[rows]) | ~found.good[source[rows]]))[:, None]
+        )
+        starts = np.where(own, found.x[rows], found.x[source[rows]])
+        found.put(
+            rows,
+            slicer.maximise(starts, pinned, np.zeros(len(rows), int), thorough, rescue=thorough),
+        )
+    return tried_hard & ~np.isfinite(found.value)
+
+
+def _neighbours(shape: tuple[int, ...]) -> np.ndarray:
+    """The flat indices of the points beside each point; at the rim, of the point itself."""
+    index = np.arange(np.prod(shape)).reshape(shape)
+    return np.array(
+        [
+            index.take(np.arange(length) + step, axis, mode="clip").ravel()
+            for axis, length in enumerate(shape)
+            for step in (-1, 1)
+        ]
+    )

@@ -1,0 +1,55 @@
+"""The profile of W along one parameter."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxmle.display import plots
+from jaxmle.inference import grid
+from jaxmle.inference.slices import Slicer
+from jaxmle.warning import warn
+
+SIZE = 101
+MOST_POINTS = 1_000_000
+DROP = 2.0  # the default range shows the 2σ level, and a margin
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Profile:
+    """ΔW against one parameter, with the others maximised at each value."""
+
+    name: str
+    values: np.ndarray
+    delta_w: np.ndarray  # NaN where the other parameters could not be fitted
+    best: float
+
+    def plot(self, ax: Any = None, *, relative: bool = False) -> Any:
+        """Draw ΔW, or with `relative` the likelihood over its maximum. Returns the axes."""
+        return plots.profile(ax, self._curve(), relative)
+
+    def _curve(self) -> plots.Curve:
+        return plots.Curve(self.name, self.values, self.delta_w, self.best)
+
+
+def find_profile(
+    slicer: Slicer, name: str, size: int | None, limits: Any, drop: float = DROP
+) -> Profile:
+    index = slicer.index(name)
+    size = grid.check_size(SIZE if size is None else size, MOST_POINTS)
+    span = (
+        grid.find_ranges(slicer, [index], drop)[0]
+        if limits is None
+        else grid.given_range(slicer, index, limits)
+    )
+    values, best = np.linspace(span.low, span.high, size), float(slicer.top.x[0, index])
+    if limits is None and size > 2 and span.low < best < span.high:
+        # One point sits on the maximum, which may be a kink or an edge.
+        values[1 + np.abs(values[1:-1] - best).argmin()] = best
+    found = grid.evaluate(slicer, [index], values[:, None], np.zeros(len(slicer.names), bool), drop)
+    slicer.report_better_maximum()
+    if failed := np.count_nonzero(np.isnan(found.delta_w) & ~found.impossible):
+        warn(
+            f"{failed} of {size} points of the profile of {name} are NaN: the other parameters could not be fitted there."
+        )
+    return Profile(slicer.names[index], values, found.delta_w, best)

@@ -1,0 +1,110 @@
+"""Facts that can be read off a program without running it."""
+
+from collections.abc import Collection, Iterable
+
+from jaxmle.likelihood.operations import CHEAP, LINEAR, MIXING, SUMS, is_elementwise
+from jaxmle.likelihood.program import Op, Program
+
+# The most parameters for which a separate array per derivative beats matrix algebra.
+MOST_FUSED = 24
+MOST_FUSED_WHEN_MIXING = 6
+
+_KEEPING_ALL = {
+    "broadcast_in_dim", "concatenate", "dot_general", "reduce_sum", "reshape", "squeeze", "stack", "transpose",
+}  # fmt: skip
+_SPREADING = (
+    _KEEPING_ALL
+    | SUMS
+    | {"abs", "div", "exp", "integer_pow", "lgamma", "log", "mul", "sqrt", "square"}
+)
+
+
+def active_variables(program: Program, sources: Iterable[int], outputs: Iterable[int]) -> set[int]:
+    """The variables through which derivatives flow from the sources to the outputs."""
+
+    def carries(variable: int) -> bool:
+        return getattr(program.types[variable].dtype, "kind", "") in ("f", "c")
+
+    ops = [op for op in program.ops if op.name != "stop_gradient"]
+    moving, useful = set(sources), set(outputs)
+    for op in ops:
+        if not moving.isdisjoint(op.inputs):
+            moving.update(filter(carries, op.outputs))
+    for op in reversed(ops):
+        if not useful.isdisjoint(op.outputs):
+            useful.update(filter(carries, op.inputs))
+    return moving & useful
+
+
+def suits_jets(program: Program, active: Collection[int], size: int) -> bool:
+    ops = [op for op in program.ops if any(v in active for v in op.outputs)]
+    if any(program.types[v].dtype.kind == "c" for v in active):
+        return False
+    if not all(op.name in LINEAR or is_elementwise(op) for op in ops):
+        return False
+    return size <= (MOST_FUSED_WHEN_MIXING if any(op.name in MIXING for op in ops) else MOST_FUSED)
+
+
+def worth_keeping(program: Program, sources: Iterable[int], outputs: Iterable[int]) -> list[int]:
+    """The costly results that do not depend on the sources, to compute once per fit."""
+    moving, keep = program.downstream(sources), set()
+    reached = set(outputs)
+    for op in reversed(program.ops):
+        if reached.isdisjoint(op.outputs):
+            continue
+        if op.name in CHEAP or op.name == "iota" or not moving.isdisjoint(op.outputs):
+            reached.update(op.inputs)
+        else:
+            keep.update(reached.intersection(op.outputs))
+    return sorted(keep)
+
+
+def is_even(program: Program, source: int, outputs: Collection[int]) -> bool:
+    """Whether the outputs provably ignore the sign of the source, as they do a width's."""
+    odd, mixed = {source}, set[int]()
+    for op in program.ops:
+        signs = [v in odd for v in op.inputs]
+        if not mixed.isdisjoint(op.inputs):
+            mixed.update(op.outputs)
+        elif any(signs):
+            result = _is_odd(program, op, signs)
+            if result is not False:
+                (odd if result else mixed).update(op.outputs)
+    return odd.isdisjoint(outputs) and mixed.isdisjoint(outputs)
+
+
+def _is_odd(program: Program, op: Op, signs: list[bool]) -> bool | None:
+    """Whether the result is odd or even, given some odd argument; None if it is neither."""
+    if op.name in ("mul", "div"):
+        return sum(signs) == 1
+    if op.name in ("abs", "square", "cos", "cosh"):
+        return False
+    if op.name == "integer_pow":
+        return op.params["y"] % 2 == 1
+    if op.name == "pow" and program.literals.get(op.inputs[1], 1) % 2 == 0:
+        return False
+    return True if op.name in LINEAR and all(signs) else None
+
+
+def may_skip_missing(program: Program, source: int) -> bool:
+    """Whether the model might be leaving out the NaNs of an input on purpose."""
+    reached = program.downstream([source])
+    for op in program.ops:
+        touched = [v in reached for v in op.inputs]
+        if not any(touched):
+            continue
+        tests = op.name == "is_finite" or (op.name in ("ne", "eq") and len(set(op.inputs)) == 1)
+        masks = op.name == "select_n" and not touched[0]
+        keeps_all = is_elementwise(op) or op.name in _KEEPING_ALL
+        if tests or masks or not keeps_all:
+            return True
+    return False
+
+
+def spreads_nan(program: Program, source: int, outputs: Collection[int]) -> bool:
+    """Whether a NaN in the source is sure to make one of the outputs NaN."""
+    reached = {source}
+    for op in program.ops:
+        if op.name in _SPREADING and not reached.isdisjoint(op.inputs):
+            reached.update(op.outputs)
+    return not reached.isdisjoint(outputs)

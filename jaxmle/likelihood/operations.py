@@ -1,0 +1,83 @@
+"""What is known about JAX's primitives. Any that is not listed takes the general path."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxmle.likelihood.program import Op
+
+SUMS = {"add", "sub", "neg"}
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "not", "xor"}
+
+# Each element of the result depends on the same element of each argument alone.
+ELEMENTWISE = SUMS | COMPARISONS | {
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bessel_i0e", "bessel_i1e",
+    "cbrt", "ceil", "clamp", "convert_element_type", "copy", "cos", "cosh", "digamma", "div", "erf",
+    "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "igamma", "igammac", "integer_pow", "lgamma",
+    "log", "log1p", "logistic", "max", "min", "mul", "polygamma", "pow", "rem", "round", "rsqrt",
+    "select_n", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "tan", "tanh",
+}  # fmt: skip
+
+
+def _slice(array: np.ndarray, params: Mapping[str, Any]) -> list[np.ndarray]:
+    strides = params["strides"] or [1] * array.ndim
+    return [array[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]]
+
+
+# These only pick or move elements. The values do the same to a NumPy array.
+REARRANGING: dict[str, Callable[[np.ndarray, Mapping[str, Any]], list[np.ndarray]]] = {
+    "slice": _slice,
+    "squeeze": lambda array, params: [array.squeeze(params["dimensions"])],
+    "reshape": lambda array, params: [
+        array.transpose(params["dimensions"]).reshape(params["new_sizes"])
+    ],
+    "unstack": lambda array, params: [
+        np.asarray(part) for part in np.moveaxis(array, params["axis"], 0)
+    ],
+}
+
+# These are linear in their real arguments, but XLA gives each use a loop of its own.
+MIXING = {
+    "concatenate",
+    "cumsum",
+    "dynamic_slice",
+    "gather",
+    "pad",
+    "reduce_sum",
+    "rev",
+    "stack",
+    "transpose",
+}
+
+LINEAR = (
+    SUMS
+    | MIXING
+    | set(REARRANGING)
+    | {"broadcast_in_dim", "convert_element_type", "copy", "select_n"}
+)
+
+# Repeating these at every step costs less than keeping their results in memory.
+CHEAP = (
+    (LINEAR - MIXING)
+    | COMPARISONS
+    | {"abs", "integer_pow", "max", "min", "mul", "square", "stop_gradient"}
+)
+
+
+def is_elementwise(op: Op) -> bool:
+    if op.name == "custom_jvp_call":
+        return len(op.outputs) == 1 and _all_elementwise(op.params["call_jaxpr"])
+    return op.name in ELEMENTWISE
+
+
+def _all_elementwise(closed: Any) -> bool:
+    def passes(eqn: Any) -> bool:
+        name = eqn.primitive.name
+        if name in ("jit", "custom_jvp_call"):
+            return _all_elementwise(eqn.params["jaxpr" if name == "jit" else "call_jaxpr"])
+        return name in ELEMENTWISE or (
+            name == "broadcast_in_dim" and eqn.invars[0].aval.shape == ()
+        )
+
+    return not closed.consts and all(map(passes, closed.jaxpr.eqns))

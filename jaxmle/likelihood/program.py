@@ -1,0 +1,138 @@
+"""A traced model as one flat list of operations, which can be inspected, compared and replayed."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+Values = dict[int, Any]  # arrays, by the number of their variable
+
+_LIBRARY_FOLDERS = tuple(
+    os.path.dirname(file) + os.sep for file in (jax.__file__, os.path.dirname(__file__))
+)
+
+
+class Op(NamedTuple):
+    primitive: core.Primitive
+    params: Mapping[str, Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    has_effects: bool
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        result = self.primitive.bind(*arguments, **self.primitive.get_bind_params(self.params))
+        return list(result) if self.primitive.multiple_results else [result]
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """Variables are numbered. Arrays that the model closed over are inputs, never part of it."""
+
+    types: list[Any] = dataclasses.field(default_factory=list)
+    inputs: list[int] = dataclasses.field(default_factory=list)
+    literals: Values = dataclasses.field(default_factory=dict)
+    ops: list[Op] = dataclasses.field(default_factory=list)
+    producers: dict[int, Op] = dataclasses.field(default_factory=dict)
+
+    def needed(self, wanted: Iterable[int], known: Collection[int] = ()) -> list[Op]:
+        """The operations that lead from the `known` variables to the `wanted` ones."""
+        missing, ops = {v for v in wanted if v not in known}, []
+        for op in reversed(self.ops):
+            if op.has_effects or not missing.isdisjoint(op.outputs):
+                ops.append(op)
+                missing.update(v for v in op.inputs if v not in known)
+        return ops[::-1]
+
+    def run(self, known: Values, wanted: Sequence[int]) -> list[Any]:
+        values = self.literals | known
+        for op in self.needed(wanted, known):
+            values.update(zip(op.outputs, op(*(values[v] for v in op.inputs)), strict=True))
+        return [values[v] for v in wanted]
+
+    def downstream(self, sources: Iterable[int]) -> set[int]:
+        """The sources, and every variable that depends on one."""
+        reached = set(sources)
+        for op in self.ops:
+            if not reached.isdisjoint(op.inputs):
+                reached.update(op.outputs)
+        return reached
+
+
+# Given a program so far and its next operation, a function to trace instead, and its inputs.
+Mend = Callable[[Program, Op], tuple[Callable[..., Any], tuple[int, ...]] | None]
+
+
+class Builder:
+    """Copies jaxprs into a program, opening nested `jit`s."""
+
+    def __init__(self, mend: Mend) -> None:
+        self.program, self.mend = Program(), mend
+        self.constants: list[Any] = []  # the values of the inputs that were closed over
+
+    def new_input(self, kind: Any) -> int:
+        self.program.inputs.append(self._new(kind))
+        return self.program.inputs[-1]
+
+    def inline(self, closed: Any, inputs: Sequence[int], mend: bool = True) -> list[int]:
+        jaxpr = closed.jaxpr
+        numbers = dict(zip(jaxpr.invars, inputs, strict=True))
+        for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            numbers[variable] = self.new_input(variable.aval)
+            self.constants.append(value)
+
+        def read(atom: Any) -> int:
+            if not isinstance(atom, core.Literal):
+                return numbers[atom]
+            number = self._new(atom.aval)
+            self.program.literals[number] = np.asarray(atom.val, atom.aval.dtype)
+            return number
+
+        for eqn in jaxpr.eqns:
+            op = Op(eqn.primitive, eqn.params, tuple(map(read, eqn.invars)), (), bool(eqn.effects))
+            numbers.update(
+                zip(eqn.outvars, self._add(op, [v.aval for v in eqn.outvars], mend), strict=True)
+            )
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _add(self, op: Op, kinds: Sequence[Any], mend: bool) -> Sequence[int]:
+        types = self.program.types
+        if op.name == "jit":
+            return self.inline(op.params["jaxpr"], op.inputs, mend)
+        if op.name == "convert_element_type" and types[op.inputs[0]].dtype == kinds[0].dtype:
+            return op.inputs
+        if mend and (replacement := self.mend(self.program, op)):
+            function, inputs = replacement
+            shapes = tuple((types[v].shape, types[v].dtype) for v in inputs)
+            return self.inline(
+                _traced(function, shapes, jax.config.jax_enable_x64), inputs, mend=False
+            )
+        op = op._replace(outputs=tuple(map(self._new, kinds)))
+        self.program.ops.append(op)
+        self.program.producers.update(dict.fromkeys(op.outputs, op))
+        return op.outputs
+
+    def _new(self, kind: Any) -> int:
+        self.program.types.append(kind)
+        return len(self.program.types) - 1
+
+
+def library_rule(params: Mapping[str, Any]) -> str | None:
+    """Where a `custom_jvp` rule is defined, if that is in JAX or here, where it cannot change."""
+    if "jvp_jaxpr_fun" not in params:
+        return None
+    source = params["jvp_jaxpr_fun"].debug_info.func_src_info
+    return source if source.partition(" at ")[2].startswith(_LIBRARY_FOLDERS) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _traced(function: Callable[..., Any], shapes: tuple[Any, ...], x64: bool) -> Any:
+    return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))

@@ -1,0 +1,258 @@
+"""Trace a model into a program, and explain why when it cannot be traced."""
+
+import dataclasses
+import enum
+import functools
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from jaxmle.distributions import Distribution
+from jaxmle.likelihood import derivatives
+from jaxmle.likelihood.binding import Argument, Entry, Signature
+from jaxmle.likelihood.fingerprint import fingerprint
+from jaxmle.likelihood.mending import mend
+from jaxmle.likelihood.program import Builder, Program
+from jaxmle.likelihood.terms import Observed, named_terms
+
+
+class Form(enum.IntEnum):
+    """How an array of whole numbers or booleans reaches the model: as the first that works."""
+
+    FLOAT = 0
+    NATIVE = 1  # as indices or a mask
+    STATIC = 2  # one number, as a Python value: a length or a loop count
+
+
+class Slot(NamedTuple):
+    """One input of a program that comes from an argument."""
+
+    name: str
+    label: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    form: Form
+
+
+class Term(NamedTuple):
+    """The variables of one term. All but `rows` are known only from `observe`."""
+
+    name: str | None
+    rows: int  # the log-densities; the model's own final sum is undone
+    count: int  # of observations
+    value: int | None = None
+    parameters: tuple[int, ...] = ()
+    family: PyTreeDef | None = None
+
+    def distribution(self, parameters: Sequence[Any]) -> Distribution:
+        assert self.family is not None
+        return self.family.unflatten(parameters)
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A model without its numbers. The inputs are parameters, then data, then closed-over arrays."""
+
+    program: Program = dataclasses.field(compare=False)
+    key: Hashable
+    terms: tuple[Term, ...]
+    slots: tuple[Slot, ...]
+    parameters: tuple[tuple[str, PyTreeDef], ...]
+    data: tuple[tuple[str, PyTreeDef], ...]
+
+    @functools.cached_property
+    def plain_columns(self) -> dict[str, int]:
+        """The positions of the data arguments that are one array, taken as floats."""
+        names = {name for name, _ in self.data}
+        return {
+            s.name: i for i, s in enumerate(self.slots) if s.label in names and s.form == Form.FLOAT
+        }
+
+
+def trace(
+    model: Signature,
+    parameters: Sequence[Argument],
+    data: Sequence[Argument],
+    fitted: Sequence[bool],
+) -> tuple[Traced, list[Any]]:
+    """The traced model and the arrays that it closed over. `fitted` is per parameter array."""
+    arguments = [*parameters, *data]
+    names = [argument.name for argument in arguments for _ in argument.entries]
+    entries = [entry for argument in arguments for entry in argument.entries]
+    loosest = [
+        Form.FLOAT if free else _loosest(e) for e, free in itertools.zip_longest(entries, fitted)
+    ]
+    forms, closed, returned = _find_forms(model, arguments, loosest)
+
+    slots = tuple(
+        Slot(name, entry.label, entry.shape, _dtype(entry, form), form)
+        for name, entry, form in zip(names, entries, forms, strict=True)
+    )
+    count = sum(len(argument.entries) for argument in parameters)
+    builder = Builder(functools.partial(mend, count))
+    inputs = [builder.new_input(variable.aval) for variable in closed.jaxpr.invars]
+    outputs = jax.tree.structure(returned).unflatten(builder.inline(closed, inputs))
+    program = builder.program
+    terms = tuple(_term(program, name, *parts) for part in outputs for name, parts in part.items())
+    key = fingerprint(program, lambda: _trace_derivatives(program, terms, count))
+    structures = [tuple((a.name, a.structure) for a in group) for group in (parameters, data)]
+    return Traced(program, key, terms, slots, *structures), builder.constants
+
+
+def unflatten(structures: Sequence[tuple[str, PyTreeDef]], leaves: Sequence[Any]) -> dict[str, Any]:
+    """Arguments by name, from their arrays in order."""
+    arguments, used = {}, 0
+    for name, structure in structures:
+        arguments[name] = structure.unflatten(leaves[used : used + structure.num_leaves])
+        used += structure.num_leaves
+    return arguments
+
+
+def _loosest(entry: Entry) -> Form:
+    if entry.value.dtype.kind not in "biu":
+        return Form.FLOAT
+    known = entry.value.ndim == 0 and not isinstance(entry.value, jax.core.Tracer)
+    return Form.STATIC if known else Form.NATIVE
+
+
+def _dtype(entry: Entry, form: Form) -> np.dtype:
+    kind = entry.value.dtype.kind
+    python_type = (
+        complex if kind == "c" else float if form == Form.FLOAT else bool if kind == "b" else int
+    )
+    return jax.dtypes.canonicalize_dtype(python_type)
+
+
+def _find_forms(
+    model: Signature, arguments: Sequence[Argument], loosest: list[Form]
+) -> tuple[list[Form], Any, Any]:
+    """Floats wherever the model allows: whole numbers overflow, and booleans add wrongly."""
+    forms = [Form.FLOAT] * len(loosest)
+    try:
+        return forms, *_trace_as(model, arguments, forms)
+    except (TypeError, ValueError, IndexError):
+        if forms == loosest:
+            raise
+    forms, found = list(loosest), _trace_as(model, arguments, loosest)
+    for i, limit in enumerate(loosest):
+        for form in map(Form, range(limit)):
+            try:
+                found = _trace_as(model, arguments, [*forms[:i], form, *forms[i + 1 :]])
+            except (TypeError, ValueError, IndexError):
+                continue
+            forms[i] = form
+            break
+    return forms, *found
+
+
+def _trace_as(
+    model: Signature, arguments: Sequence[Argument], forms: Sequence[Form]
+) -> tuple[Any, Any]:
+    entries = [entry for argument in arguments for entry in argument.entries]
+
+    # A new function each time, so that JAX cannot answer from its cache of traces.
+    def evaluate(*arrays: jax.Array) -> list[dict[str | None, Any]]:
+        leaves = [
+            entry.value.item() if form == Form.STATIC else array
+            for entry, form, array in zip(entries, forms, arrays, strict=True)
+        ]
+        try:
+            returned = model(unflatten([(a.name, a.structure) for a in arguments], leaves))
+            # One dict each, because JAX would sort a common one.
+            return [{name: _parts(term)} for name, term in named_terms(returned).items()]
+        except (TypeError, ValueError, IndexError) as error:
+            raise explained(error, entries) from None
+
+    shapes = [
+        jax.ShapeDtypeStruct(e.shape, _dtype(e, form))
+        for e, form in zip(entries, forms, strict=True)
+    ]
+    return jax.make_jaxpr(evaluate, return_shape=True)(*shapes)
+
+
+def explained(error: Exception, entries: Sequence[Entry]) -> Exception:
+    """JAX's complaint as a short error that gives the cure. It keeps the model's own line."""
+    errors, text = jax.errors, str(error)
+    clearer: Exception
+    if isinstance(error, errors.TracerArrayConversionError):
+        clearer = TypeError(
+            "The model passes one of its arguments to NumPy, SciPy or pandas, which JAX cannot "
+            "follow. Use jax.numpy and jax.scipy instead, and jnp.asarray(table)[i] to index a table."
+        )
+    elif isinstance(error, errors.TracerBoolConversionError):
+        clearer = TypeError(
+            "The model uses a Python `if`, `and`, `or`, `min` or `max` on a parameter or on data. Use "
+            "jnp.where(condition, a, b), &, |, jnp.minimum or jnp.maximum; keep a parameter in range with `bounds`."
+        )
+    elif isinstance(error, errors.NonConcreteBooleanIndexError):
+        clearer = TypeError(
+            "The model selects rows with a boolean mask, whose size JAX cannot know. "
+            "Use jnp.where(mask, log_density, 0), or select the rows before the fit."
+        )
+    elif isinstance(error, errors.ConcretizationTypeError | errors.TracerIntegerConversionError):
+        clearer = TypeError(
+            "The model needs one of its arguments as a Python number (`float`, `int`, `range` or the "
+            "`math` module). Use jax.numpy instead, or make that number a constant of the model."
+        )
+    elif "shape" in text.lower() and any(
+        word in text.lower() for word in ("broadcast", "contracting")
+    ):
+        shapes = ", ".join(f"{entry.label!r} {entry.shape}" for entry in entries if entry.shape)
+        clearer = ValueError(
+            f"The model combines arrays whose lengths differ. The shapes of its arguments are {shapes}; "
+            f"those that go together must have the same length. ({text.splitlines()[0]})"
+        )
+    else:
+        return error
+    return clearer.with_traceback(error.__traceback__)
+
+
+def _parts(term: Observed | jax.Array) -> tuple[Any, ...]:
+    if not isinstance(term, Observed):
+        return (term,)
+    rows = jnp.asarray(term.log_prob(), float)
+    return (
+        (rows, term.value, term.distribution)
+        if isinstance(term.distribution, Distribution)
+        else (rows,)
+    )
+
+
+def _term(
+    program: Program,
+    name: str | None,
+    rows: int,
+    value: int | None = None,
+    distribution: Any = None,
+) -> Term:
+    while value is None and (op := program.producers.get(rows)) and op.name == "reduce_sum":
+        rows = op.inputs[0]
+    parameters, family = jax.tree.flatten(distribution)
+    count = int(np.prod(program.types[rows].shape))
+    return Term(name, rows, count, value, tuple(parameters), None if value is None else family)
+
+
+def _trace_derivatives(program: Program, terms: Sequence[Term], parameter_count: int) -> Any:
+    """The jaxpr of the second derivative along one line through all the parameters."""
+
+    def curvature(*inputs: jax.Array) -> Any:
+        def value(z: jax.Array) -> jax.Array:
+            moved = [
+                array + z[0] if i < parameter_count and array.dtype.kind == "f" else array
+                for i, array in enumerate(inputs)
+            ]
+            known = dict(zip(program.inputs, moved, strict=True))
+            return sum(map(jnp.sum, program.run(known, [term.rows for term in terms])))
+
+        z = jnp.zeros(1)
+        return [derivatives.expansion(value, value, z, forward) for forward in (True, False)]
+
+    shapes = [
+        jax.ShapeDtypeStruct(program.types[v].shape, program.types[v].dtype) for v in program.inputs
+    ]
+    return jax.make_jaxpr(curvature)(*shapes)

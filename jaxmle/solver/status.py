@@ -1,0 +1,29 @@
+"""How a maximisation ended."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """The outcome of a fit. Only `CONVERGED` and `AT_BOUND` are `ok`."""
+
+    CONVERGED = 0
+    AT_BOUND = 1
+    NOT_SMOOTH = 2
+    NOT_IDENTIFIED = 3
+    NO_MAXIMUM = 4
+    NOT_FINITE = 5
+    STALLED = 6
+    MAX_STEPS = 7
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Cause(enum.IntEnum):
+    """Which of its forms a status took; it selects the message."""
+
+    PLAIN = 0
+    EDGE = 1  # NOT_SMOOTH: W ends in a cliff, not in a kink
+    POLE = 2  # NO_MAXIMUM: W grows without limit, and does not level off
+    DERIVATIVE = 3  # NOT_FINITE: W is finite, but a derivative is not
+    PRECISION = 4  # STALLED: an error is below the spacing of floating-point numbers
