@@ -24,18 +24,19 @@ CACHED_MODELS = 32
 
 Inputs = Sequence[Any]
 
-# XLA vectorises a sum over rows only if it may reorder additions. NaN, infinities, division
-# and the elementary functions keep their exact meaning. Ill-conditioned problems, which could
+WIDE = {"xla_cpu_prefer_vector_width": 512}
+# XLA vectorises a fused sum over rows, for a fivefold gain, only if it may reorder arithmetic.
+# NaN, infinities and division keep their exact meaning. Ill-conditioned problems, which could
 # feel the order, are finished by `Programs.thorough`, which is compiled without this.
-VECTORISED = {
+REORDERED = WIDE | {
     "xla_cpu_enable_fast_math": True,
     "xla_cpu_fast_math_honor_nans": True,
     "xla_cpu_fast_math_honor_infs": True,
     "xla_cpu_fast_math_honor_division": True,
     "xla_cpu_fast_math_honor_functions": True,
     "xla_cpu_enable_fast_min_max": False,
-    "xla_cpu_prefer_vector_width": 512,
 }
+FEWEST_REORDERED = 500  # rows; a single fit to fewer gains nothing from it
 
 
 class Programs:
@@ -47,9 +48,11 @@ class Programs:
 
     def __init__(self, likelihood: Likelihood, covariance: str) -> None:
         self.likelihood, self.covariance = likelihood, covariance
-        self.ascent = jax.jit(self._ascent, compiler_options=VECTORISED)
-        self.ascents = jax.jit(self._ascents, static_argnums=0, compiler_options=VECTORISED)
-        self.values = jax.jit(self._values, static_argnums=0, compiler_options=VECTORISED)
+        options = REORDERED if likelihood.reorderable else WIDE
+        alone = options if likelihood.largest >= FEWEST_REORDERED else None
+        self.ascent = jax.jit(self._ascent, compiler_options=alone)
+        self.ascents = jax.jit(self._ascents, static_argnums=0, compiler_options=options)
+        self.values = jax.jit(self._values, static_argnums=0, compiler_options=options)
         self.value = jax.jit(lambda inputs, x: self._surface(inputs).value(x))
         self.thorough = jax.jit(self._thorough)
         self.differentiable = jax.jit(self._differentiable)

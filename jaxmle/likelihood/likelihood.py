@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxmle.likelihood import analysis, derivatives, jets
 from jaxmle.likelihood.layout import Layout
+from jaxmle.likelihood.operations import is_reorderable
 from jaxmle.likelihood.program import Values
 from jaxmle.likelihood.tracing import Term, Traced
 from jaxmle.solver.records import Local
@@ -34,6 +35,11 @@ class Likelihood:
         ]
         self.active = analysis.active_variables(self.program, self.sources, self.outputs)
         self.fused = analysis.suits_jets(self.program, self.active, self.layout.size)
+        # Expected information steadies the early steps of a mean. With a free scale it does
+        # harm: while the scale is far off, its gains hide wild steps of the other parameters.
+        moving_parts = [sum(v in self.active for v in term.parameters) for term in self.terms]
+        self.steadied = max(moving_parts) == 1
+        self.reorderable = self.fused and all(map(is_reorderable, self.program.needed(self.outputs)))
         self.kept = analysis.worth_keeping(self.program, self.sources, self.outputs)
         # Terms that are single numbers, made from arrays of data, hide how many rows they had.
         summed = all(term.count == 1 for term in self.terms) and any(
@@ -113,6 +119,8 @@ class Surface:
 
     def expand(self, x: Array, exact: Array | bool) -> Local:
         """Where `exact` is false, terms from `observe` give their expected information."""
+        if exact is not False and not self.likelihood.steadied:
+            exact = True
         if self.likelihood.fused:
             return self._expand_fused(x, exact)
         return self._expand_general(lambda z: z, x, exact)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmle.likelihood.program import Op
+from jaxmle.likelihood.program import Op, library_rule
 
 SUMS = {"add", "sub", "neg"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "not", "xor"}
@@ -65,19 +65,35 @@ CHEAP = (
 )
 
 
+# These are as accurate when XLA may reorder arithmetic; the tests check each. Others are not:
+# an arctangent loses its sign.
+REORDERABLE = LINEAR | COMPARISONS | {
+    "abs", "cos", "cosh", "digamma", "div", "erf", "erfc", "exp", "expm1", "integer_pow", "iota", "lgamma",
+    "log", "log1p", "logistic", "max", "min", "mul", "pow", "reduce_max", "reduce_or", "rsqrt", "sin", "sinh",
+    "sqrt", "square", "stop_gradient", "tanh",
+}  # fmt: skip
+
+
 def is_elementwise(op: Op) -> bool:
-    if op.name == "custom_jvp_call":
-        return len(op.outputs) == 1 and _all_elementwise(op.params["call_jaxpr"])
-    return op.name in ELEMENTWISE
+    return len(op.outputs) == 1 and _primitives(op) <= ELEMENTWISE
 
 
-def _all_elementwise(closed: Any) -> bool:
-    def passes(eqn: Any) -> bool:
+def is_reorderable(op: Op) -> bool:
+    trusted = op.name != "custom_jvp_call" or library_rule(op.params) is not None
+    return trusted and _primitives(op) <= REORDERABLE
+
+
+def _primitives(op: Op) -> set[str]:
+    """Its own name, or for a function with a custom rule, the names of all that is inside."""
+    return _inside(op.params["call_jaxpr"]) if op.name == "custom_jvp_call" else {op.name}
+
+
+def _inside(closed: Any) -> set[str]:
+    names = {"constant array"} if closed.consts else set()
+    for eqn in closed.jaxpr.eqns:
         name = eqn.primitive.name
         if name in ("jit", "custom_jvp_call"):
-            return _all_elementwise(eqn.params["jaxpr" if name == "jit" else "call_jaxpr"])
-        return name in ELEMENTWISE or (
-            name == "broadcast_in_dim" and eqn.invars[0].aval.shape == ()
-        )
-
-    return not closed.consts and all(map(passes, closed.jaxpr.eqns))
+            names |= _inside(eqn.params["jaxpr" if name == "jit" else "call_jaxpr"])
+        elif name != "broadcast_in_dim" or eqn.invars[0].aval.ndim:
+            names.add(name)
+    return names

@@ -19,7 +19,7 @@ from jaxmle.solver.status import Cause, Status
 
 # Each attempt's first radius, power, and whether it keeps to the exact curvature. They fail on
 # different problems. The second sets out from beside the first one's end, to break a symmetry.
-ATTEMPTS = np.array([(0.5, 0.25, 0), (0.5, 0.25, 0), (0.1, 1, 0), (0.1, 0, 1), (2, 0.5, 1)])
+ATTEMPTS = np.array([(0.5, 0.25, 0), (0.5, 0.25, 0), (0.25, 0.25, 1), (0.1, 0, 0), (1, 0.75, 1)])
 MOST_RESUMPTIONS = 4  # of one attempt, from a higher point that the examination found
 STEPS_PER_ASCENT = 1000
 
@@ -114,7 +114,7 @@ def _examine(
         higher=jnp.where(higher, rays.best, point.x),
         beside=_beside(point, rays, box),
         widths=jnp.where(stuck, rays.widths, 0),
-        resume=higher & (maximum.cause != Cause.POLE),
+        resume=higher & (maximum.cause != Cause.POLE) & (status != Status.MAX_STEPS),
     )
 
 
@@ -162,7 +162,7 @@ def _plan(state: _Campaign, finding: _Finding, origin: Array, tactics: Tactics) 
     found = best.maximum
     final = (
         (found.status <= Status.AT_BOUND)
-        | (found.status == Status.NOT_FINITE)
+        | ~jnp.isfinite(found.value)
         | (found.cause == Cause.POLE)
         | ((found.status == Status.NOT_SMOOTH) & (found.cause == Cause.PLAIN))
     )

@@ -1,0 +1,109 @@
+"""Never stale, and never compiled twice."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+
+import jaxmle as jm
+
+DATA = {"y": [1.0, 2.0, 6.0]}
+
+
+def fitted(model, **data):
+    return jm.fit(model, DATA | data, {"a": 0}).values["a"]
+
+
+def by_number(shift):
+    return lambda a: a + shift
+
+
+def by_array(shift):
+    return lambda a: a + np.full(3, shift)
+
+
+def in_a_nested_jit(shift):
+    return jax.jit(by_array(shift))
+
+
+def in_a_loop(shift):
+    return lambda a: jax.lax.fori_loop(0, 2, lambda _, v: v + np.full(3, shift / 2), a + jnp.zeros(3))
+
+
+def in_a_branch(shift):
+    return lambda a: jax.lax.cond(a > -100, by_number(shift), by_number(0.0), a)
+
+
+def in_a_callback(shift):
+    kind = jax.ShapeDtypeStruct((), np.float64)
+    return lambda a: a + jax.pure_callback(lambda: np.full((), shift), kind)
+
+
+@pytest.mark.parametrize("shifter", [by_number, by_array, in_a_nested_jit, in_a_loop, in_a_branch])
+def test_a_changed_constant_changes_the_answer(shifter):
+    def model(y, a):
+        return norm.logpdf(y, move(a))
+
+    for shift in (1.0, 2.0):
+        move = shifter(shift)
+        assert fitted(model) == pytest.approx(3 - shift)
+
+
+def test_a_changed_callback_changes_the_answer():
+    for shift in (1.0, 2.0):
+        move = in_a_callback(shift)
+        assert fitted(lambda y, a, move=move: norm.logpdf(y, move(a))) == pytest.approx(3 - shift)
+
+
+def test_an_array_edited_in_place_changes_the_answer():
+    shifts = np.zeros(3)
+
+    def model(y, a):
+        return norm.logpdf(y, a + shifts)
+
+    assert fitted(model) == pytest.approx(3)
+    shifts += 1
+    assert fitted(model) == pytest.approx(2)
+
+
+def test_a_changed_derivative_rule_is_not_reused():
+    def score(factor):
+        same = jax.custom_jvp(lambda a: a)
+        same.defjvps(lambda tangent, *_: factor * tangent)
+        with pytest.warns(jm.FitWarning):
+            return jm.fit(lambda y, a: y * same(a), DATA, {"a": 0}, max_steps=0).score[0]
+
+    assert [score(1.0), score(2.0)] == [9, 18]
+
+
+def test_rerun_cell_with_new_numbers_compiles_nothing(compilations):
+    def cell(seed):
+        table = np.random.default_rng(seed).normal(size=3)
+
+        def model(y, a, width):
+            return norm.logpdf(y, jax.nn.softplus(a) + table, width)
+
+        data = {"y": np.array(DATA["y"]) + seed}
+        return jm.fit(model, data, {"a": seed}, fixed={"width": seed}, bounds={"a": (-seed, None)})
+
+    cell(1).interval("a")
+    with compilations() as seen:
+        cell(2).refit({"y": [4, 5, 6]}, fixed={"width": 3}).interval("a")
+    assert not seen
+
+
+def test_importing_and_fitting_have_no_side_effect():
+    script = """
+import sys, jax
+before = dict(jax.config.values)
+import jaxmle as jm
+assert not jax.live_arrays() and "matplotlib" not in sys.modules
+fit = jm.fit(lambda y, a: -(y - a) ** 2, {"y": [0.1]}, {"a": 0})
+assert fit.values["a"] == 0.1 and jax.numpy.ones(1).dtype == "float32"
+assert all(jax.config.values[name] == value for name, value in before.items())
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
