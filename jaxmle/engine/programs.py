@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmle.engine import implicit
+from jaxmle.engine import compiler, implicit
 from jaxmle.engine.solution import Solution, from_rows, to_row
 from jaxmle.likelihood import checks
 from jaxmle.likelihood.likelihood import Likelihood, Surface
@@ -24,20 +24,6 @@ CACHED_MODELS = 32
 
 Inputs = Sequence[Any]
 
-WIDE = {"xla_cpu_prefer_vector_width": 512}
-# XLA vectorises a fused sum over rows, for a fivefold gain, only if it may reorder arithmetic.
-# NaN, infinities and division keep their exact meaning. Ill-conditioned problems, which could
-# feel the order, are finished by `Programs.thorough`, which is compiled without this.
-REORDERED = WIDE | {
-    "xla_cpu_enable_fast_math": True,
-    "xla_cpu_fast_math_honor_nans": True,
-    "xla_cpu_fast_math_honor_infs": True,
-    "xla_cpu_fast_math_honor_division": True,
-    "xla_cpu_fast_math_honor_functions": True,
-    "xla_cpu_enable_fast_min_max": False,
-}
-FEWEST_REORDERED = 500  # rows; a single fit to fewer gains nothing from it
-
 
 class Programs:
     """Each is compiled on first use.
@@ -48,13 +34,12 @@ class Programs:
 
     def __init__(self, likelihood: Likelihood, covariance: str) -> None:
         self.likelihood, self.covariance = likelihood, covariance
-        options = REORDERED if likelihood.reorderable else WIDE
-        alone = options if likelihood.largest >= FEWEST_REORDERED else None
+        alone, blocks = compiler.for_one_fit(likelihood), compiler.for_blocks(likelihood)
         self.ascent = jax.jit(self._ascent, compiler_options=alone)
-        self.ascents = jax.jit(self._ascents, static_argnums=0, compiler_options=options)
-        self.values = jax.jit(self._values, static_argnums=0, compiler_options=options)
+        self.ascents = jax.jit(self._ascents, static_argnums=0, compiler_options=blocks)
+        self.values = jax.jit(self._values, static_argnums=0, compiler_options=blocks)
         self.value = jax.jit(lambda inputs, x: self._surface(inputs).value(x))
-        self.thorough = jax.jit(self._thorough)
+        self.thorough = jax.jit(self._thorough, compiler_options=compiler.for_hard_fits(likelihood))
         self.differentiable = jax.jit(self._differentiable)
 
     def _surface(self, inputs: Inputs) -> Surface:

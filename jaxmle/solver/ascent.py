@@ -201,7 +201,9 @@ def _judge(
     negligible = step.gain <= eps**0.7 * best_gain + grain**2
     gathering_speed = (ratio > 0.75) & (state.radius > before.radius)
     idle_steps = jnp.where(negligible & ~gathering_speed, before.idle_steps + 1, 0)
-    stuck = (idle_steps >= PATIENCE) | ~(state.radius > 0)
+    # Any farther, and the square of a coordinate would overflow.
+    escaped = jnp.any(jnp.abs(state.x) > jnp.finfo(start.dtype).max ** 0.45, axis=0)
+    stuck = (idle_steps >= PATIENCE) | ~(state.radius > 0) | (escaped & gathering_speed)
 
     status = jnp.select(
         [stationary & trusted, state.steps >= tactics.max_steps, stationary | stuck],

@@ -129,7 +129,9 @@ def _settle(objective: Objective, maximum: Maximum, box: Box) -> Maximum:
 
 def _beside(point: Polished, rays: Survey, box: Box) -> Array:
     loose = jnp.where(point.firm, 0, rounding.generic(len(point.x)).astype(point.x.dtype))
-    return box.clip(point.x + rays.widths * (point.axes @ loose))
+    shift = rays.widths * (point.axes @ loose)
+    blocked = jnp.abs(shift) > box.room(point.x, shift)
+    return box.clip(point.x + jnp.where(blocked, -shift, shift))
 
 
 def _plan(state: _Campaign, finding: _Finding, origin: Array, tactics: Tactics) -> _Campaign:

@@ -8,6 +8,7 @@ what stays flat is truly flat.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -74,6 +75,9 @@ def polish(objective: Objective, end: Maximum, origin: Array, box: Box, budget: 
         ),
     )
     here, nearby, plain = (Local(*(field[i] for field in locals_)) for i in range(3))
+    # Along a basis, one overflow spreads to every coordinate. The ascent kept them apart.
+    before = Local(plain.value, end.score, end.curvature)
+    plain = jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(a), a, b), plain, before)
     firm = (jnp.abs(jnp.diag(here.curvature) - 1) < 0.3) & (
         jnp.abs(jnp.diag(nearby.curvature) - 1) < 0.3
     )

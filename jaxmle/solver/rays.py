@@ -107,7 +107,7 @@ def _directions(point: Polished, origin: Array, coordinates: Array) -> tuple[Arr
 
 def _runaway(drops: Array, inside: Array, reach: Array, directions: Array, noise: Array) -> Array:
     """A line that falls on one side, and on the other never does."""
-    behind = jnp.max(jnp.where(inside & jnp.isfinite(drops), drops, 0), axis=-1)[:, ::-1]
+    behind = jnp.max(jnp.where(inside & (drops > 0), drops, 0), axis=-1)[:, ::-1]
     # Far out, a formula may overflow to NaN on its own.
     excused = jnp.isnan(drops) & (reach[:, None] > 2)
     level = drops <= 1e-4 * jnp.minimum(behind, 1)[..., None] + noise

@@ -432,15 +432,14 @@ def test_max_steps():
     assert "max_steps" in fit.message
 
 
-def test_wrong_custom_derivative_is_not_ok():
+def test_wrong_custom_derivative_does_not_mislead():
     @jax.custom_jvp
     def liar(a):
         return a
 
     liar.defjvp(lambda primals, tangents: (primals[0], -tangents[0]))
-    with pytest.warns(jm.FitWarning):
-        fit = jm.fit(lambda y, a: stats.norm.logpdf(y, liar(a)), {"y": Y}, {"a": 5})
-    assert not fit.ok
+    fit = jm.fit(lambda y, a: stats.norm.logpdf(y, liar(a)), {"y": Y}, {"a": 5})
+    assert_allclose(fit.values["a"], Y.mean(), atol=1e-5)
 
 
 def test_exact_data_with_a_free_noise_level_is_not_ok():
