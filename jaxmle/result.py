@@ -250,7 +250,7 @@ class Fit:
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Sequence[Estimates]) -> "Fit":
-        return cls(*children)
+        return cls(children[0])
 
     def _attached(self, call: str) -> Problem:
         if self._problem is None:
@@ -262,7 +262,7 @@ class Fit:
 
     def _single(self, call: str) -> Problem:
         problem = self._attached(call)
-        if problem.count is not None:
+        if problem.fits is not None:
             raise ValueError(
                 f"{call}() is for one fit; pick it from the batch, as in fits[0].{call}(...)."
             )
@@ -270,7 +270,7 @@ class Fit:
 
     def _slicer(self, problem: Problem) -> Slicer:
         slicer = Slicer(problem, self._estimates.solution)
-        if problem.count is None and not slicer.usable[0]:
+        if problem.fits is None and not slicer.usable[0]:
             raise ValueError(
                 f"ΔW is measured from a maximum, and this fit has not reached one. {self.message}"
             )
@@ -302,7 +302,7 @@ class Fit:
 
 def solved(problem: Problem, warm: bool = False) -> Fit:
     fit = Fit(Estimates.of(problem, solve(problem, warm)), problem)
-    return fit if problem.count is not None else _warned(fit)
+    return fit if problem.fits is not None else _warned(fit)
 
 
 def _warned(fit: Fit) -> Fit:

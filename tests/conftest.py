@@ -11,7 +11,12 @@ from jaxmle.demo import CCN_DATA, ccn
 
 matplotlib.use("Agg")
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

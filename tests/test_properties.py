@@ -86,20 +86,26 @@ def test_normal_sample_has_its_closed_form(seed, centre, spread):
     x = np.random.default_rng(seed).normal(centre, spread, 15)
     fit = jm.fit(norm.logpdf, {"x": x}, {"loc": 0, "scale": 1})
     assert_allclose(fit.values["loc"], x.mean(), atol=1e-6 * spread, rtol=0)
-    assert_allclose([fit.values["scale"], *fit.errors.values()], x.std() / np.sqrt([1, 15, 30]), rtol=1e-6)
+    assert_allclose(
+        [fit.values["scale"], *fit.errors.values()], x.std() / np.sqrt([1, 15, 30]), rtol=1e-6
+    )
 
 
 @given(st.lists(st.integers(0, 10**9), min_size=5, max_size=5).filter(any))
 def test_poisson_mean_has_its_closed_form(counts):
     fit = jm.fit(lambda n, mean: jm.observe(n, Poisson(mean)), {"n": counts}, {"mean": 1})
-    assert_allclose([fit.values["mean"], fit.errors["mean"]], [np.mean(counts), np.sqrt(sum(counts)) / 5])
+    assert_allclose(
+        [fit.values["mean"], fit.errors["mean"]], [np.mean(counts), np.sqrt(sum(counts)) / 5]
+    )
 
 
 @given(seeds)
 def test_linear_model_has_its_closed_form(seed):
     rng = np.random.default_rng(seed)
     design, y = rng.normal(size=(40, 12)) * 10.0 ** rng.integers(-3, 4, 12), rng.normal(size=40)
-    fit = jm.fit(lambda X, y, beta: norm.logpdf(y, X @ beta), {"X": design, "y": y}, {"beta": np.zeros(12)})
+    fit = jm.fit(
+        lambda X, y, beta: norm.logpdf(y, X @ beta), {"X": design, "y": y}, {"beta": np.zeros(12)}
+    )
     inverse = np.linalg.pinv(design)
     assert_allclose((fit.values["beta"] - inverse @ y) / fit.errors["beta"], 0, atol=1e-7)
     assert_allclose(fit.errors["beta"], np.linalg.norm(inverse, axis=1))

@@ -10,10 +10,10 @@ import numpy as np
 INK = "#1f4e79"
 GUIDE = "0.35"
 SHADE = 0.16
-STYLES = ("-", "--", "-.", ":")
+STYLES: tuple[Any, ...] = ("-", "--", "-.", ":")
 PROFILE_LEVELS = (-0.5, -2.0)
 
-Key = list[tuple[Any, str]]  # the entries of a legend
+Key = list[tuple[Any, ...]]  # the entries of a legend: a handle and a label
 
 
 class Curve(NamedTuple):
@@ -119,7 +119,8 @@ def _draw_curve(ax: Any, curve: Curve, relative: bool) -> Key:
 def _draw_region(ax: Any, region: Region) -> Key:
     from matplotlib.patches import Patch
 
-    key, delta_w = [], region.mesh[2]
+    key: Key = []
+    delta_w = region.mesh[2]
     for rank, i in enumerate(np.argsort(region.levels)[::-1]):
         level, style = region.levels[i], STYLES[rank % len(STYLES)]
         if np.any(delta_w > level):

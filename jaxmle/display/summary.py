@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -101,7 +101,7 @@ def html(summary: Summary) -> str:
 
 
 def _correlations(names: Sequence[str], correlation: np.ndarray) -> Table:
-    known = np.flatnonzero(np.isfinite(np.diag(correlation)))
+    known: Any = np.flatnonzero(np.isfinite(np.diag(correlation)))
     if len(known) < 2:
         return []
     if len(known) <= LARGEST_MATRIX:

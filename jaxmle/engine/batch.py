@@ -41,7 +41,7 @@ def solve_many(
     dtype, programs, size = problem.settings.dtype, problem.programs, problem.layout.size
     rows = np.empty((len(start), row_length(size)), dtype)
     width = _lanes(problem)
-    if problem.count is None and len(start) <= FEW:
+    if problem.fits is None and len(start) <= FEW:
         width = 1
 
     def alone(program: Callable[..., Any], tactics: np.ndarray) -> Callable[[np.ndarray], int]:

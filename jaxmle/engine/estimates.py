@@ -42,11 +42,11 @@ class Estimates:
     @staticmethod
     def of(problem: Problem, solution: Solution) -> "Estimates":
         fixed, layout = problem.fixed, problem.layout
-        if problem.count is not None:
+        if problem.fits is not None:
             fixed = tuple(
                 None
                 if value is None
-                else array_module(value).broadcast_to(value, (problem.count, *slot.shape))
+                else array_module(value).broadcast_to(value, (problem.fits, *slot.shape))
                 for value, slot in zip(fixed, layout.slots, strict=True)
             )
         return Estimates(

@@ -99,10 +99,8 @@ def pose(settings: Settings, data: Any, start: Any, fixed: Any, bounds: Any) -> 
         name: value for name, value in fixed.items() if name in start or not _names_a_part(name)
     }
     with precision.scope(settings.dtype):
-        groups = binding.bind(settings.model, data, start, whole)
-        draft = _Draft(
-            settings, *({argument.name: argument for argument in group} for group in groups)
-        )
+        parameters, columns = binding.bind(settings.model, data, start, whole)
+        draft = _Draft(settings, {a.name: a for a in parameters}, {a.name: a for a in columns})
         draft.held = {
             e.label: np.ones(e.shape, bool)
             for name in whole
@@ -234,7 +232,7 @@ def _swapped(problem: Problem, data: Any) -> tuple[Any, ...] | None:
     if data is None:
         return problem.inputs
     columns = problem.likelihood.traced.plain_columns
-    if problem.count is not None or type(data) is not dict or not data.keys() <= columns.keys():
+    if problem.fits is not None or type(data) is not dict or not data.keys() <= columns.keys():
         return None
     inputs = list(problem.inputs)
     for name, value in data.items():
@@ -259,7 +257,7 @@ def _draft_of(problem: Problem, x: Numeric) -> _Draft:
     entries = [
         Entry(s.label, v, v.ndim > len(s.shape)) for s, v in zip(traced.slots, values, strict=True)
     ]
-    groups = [
+    parameters, data = [
         {
             name: Argument(
                 name,
@@ -270,7 +268,7 @@ def _draft_of(problem: Problem, x: Numeric) -> _Draft:
         }
         for group in (traced.parameters, traced.data)
     ]
-    draft = _Draft(problem.settings, *groups)
+    draft = _Draft(problem.settings, parameters, data)
     for slot, free, _ in layout.spans():
         draft.held[slot.label] = np.ones(slot.shape, bool)
         draft.held[slot.label].flat[list(free)] = False

@@ -31,7 +31,7 @@ class Problem(NamedTuple):
     start: Numeric  # like the bounds: (p,), or (fits, p) if it differs per fit
     lower: Numeric
     upper: Numeric
-    count: int | None  # of fits; None for a single fit
+    fits: int | None  # their number; None for a single fit
 
     @property
     def likelihood(self) -> Likelihood:
@@ -52,7 +52,7 @@ class Problem(NamedTuple):
 
     def take(self, index: Any) -> "Problem":
         """Some fits of a batch, or with an integer one of them."""
-        shape = np.broadcast_to(0, self.count or 0)[index].shape
+        shape = np.broadcast_to(0, self.fits or 0)[index].shape
         ranks = {slot.label: len(slot.shape) for slot in self.layout.slots}
         start, lower, upper = (
             a[index] if a.ndim > 1 else a for a in (self.start, self.lower, self.upper)
@@ -68,5 +68,5 @@ class Problem(NamedTuple):
             start=start,
             lower=lower,
             upper=upper,
-            count=shape[0] if shape else None,
+            fits=shape[0] if shape else None,
         )

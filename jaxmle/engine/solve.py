@@ -17,12 +17,14 @@ def solve(problem: Problem, warm: bool = False) -> Solution:
     effort = Effort.of(problem, warm)
     if precision.under_transform():
         return _solve_traced(problem, effort)
-    if problem.count is None:
+    if problem.fits is None:
         return _solve_single(problem, effort)
-    shape = (problem.count, problem.layout.size)
-    controls = [np.broadcast_to(a, shape) for a in (problem.start, problem.lower, problem.upper)]
+    shape = (problem.fits, problem.layout.size)
+    start, lower, upper = (
+        np.broadcast_to(a, shape) for a in (problem.start, problem.lower, problem.upper)
+    )
     solution = batch.solve_many(
-        problem, *controls, effort=effort, progress=problem.settings.progress
+        problem, start, lower, upper, effort, progress=problem.settings.progress
     )
     if any(
         own and isinstance(array, jax.Array)
@@ -51,11 +53,11 @@ def _solve_traced(problem: Problem, effort: Effort) -> Solution:
     dtype = problem.settings.dtype
     controls = jnp.stack(jnp.broadcast_arrays(problem.start, problem.lower, problem.upper), axis=-2)
     program = problem.programs.differentiable
-    if problem.count is not None:
+    if problem.fits is not None:
         axes = (
             tuple(0 if own else None for own in problem.per_fit),
             0 if controls.ndim > 2 else None,
             None,
         )
-        program = jax.vmap(program, axes, axis_size=problem.count)
+        program = jax.vmap(program, axes, axis_size=problem.fits)
     return program(problem.inputs, controls.astype(dtype), effort.thorough(dtype))

@@ -23,7 +23,7 @@ class Walks(NamedTuple):
     x: np.ndarray  # where it sets out: the maximum with the `pinned` parameters held
     value: np.ndarray
     pinned: np.ndarray
-    index: np.ndarray  # of the parameter that moves
+    moving: np.ndarray  # the index of the parameter that moves
     sign: np.ndarray
     drop: np.ndarray
     scale: np.ndarray  # a guess at that parameter's error
@@ -48,12 +48,12 @@ class _State:
 
     def __init__(self, slicer: Slicer, walks: Walks) -> None:
         self.slicer, self.walks = slicer, walks
-        count, at = len(walks.fits), (walks.fits, walks.index)
-        self.origin = walks.x[np.arange(count), walks.index].astype(float)
+        count, at = len(walks.fits), (walks.fits, walks.moving)
+        self.origin = walks.x[np.arange(count), walks.moving].astype(float)
         self.bound = np.where(walks.sign > 0, slicer.upper[at], slicer.lower[at])
         self.room = np.abs(self.bound - self.origin)
         self.target = np.sqrt(2 * walks.drop)
-        self.pinned = walks.pinned | (np.arange(walks.x.shape[1]) == walks.index[:, None])
+        self.pinned = walks.pinned | (np.arange(walks.x.shape[1]) == walks.moving[:, None])
         self.rough = slicer.top.status[walks.fits] == Status.NOT_SMOOTH
 
         self.trial = np.minimum(self.target * walks.scale, self.room)
@@ -71,7 +71,7 @@ class _State:
         place = np.where(
             trial == self.room[live], self.bound[live], self.origin[live] + walks.sign[live] * trial
         )
-        moves = np.arange(walks.x.shape[1]) == walks.index[live, None]
+        moves = np.arange(walks.x.shape[1]) == walks.moving[live, None]
         plain = np.where(moves, place[:, None], self.near_x[live])
         shift = (walks.sign[live] * (trial - self.near[live]))[:, None] * self.tangent[live]
         guided = np.where(self.pinned[live], plain, plain + shift)
@@ -100,7 +100,7 @@ class _State:
         self._narrow(live, found, drop, inside)
         near, far = self.near[live], self.far[live]
 
-        slope = -walks.sign[live] * found.score[rows, walks.index[live]] / root
+        slope = -walks.sign[live] * found.score[rows, walks.moving[live]] / root
         newton = np.where(found.smooth & (slope > 0), trial + (target - root) / slope, np.nan)
         leap = np.where(drop < 1e-6, 30, 4) * trial
         outward = np.minimum(np.fmin(newton, leap), self.room[live])
@@ -148,13 +148,12 @@ class _State:
         self.far[live[inside & retried]] = np.inf
 
         # A profile that has levelled off above the threshold is taken to stay there.
-        level = (
-            (np.abs(drop - self.near_drop[live]) < 1e-3 * (walks.drop[live] - drop))
-            & (drop > 1e-4) & (trial > 2 * self.near[live]) & (trial > 20 * walks.scale[live])
-        )  # fmt: skip
-        self.level_rounds[live] = np.where(level, self.level_rounds[live] + 1, 0)
+        change = np.abs(drop - self.near_drop[live]) / (walks.drop[live] - drop)
+        distant = (trial > 2 * self.near[live]) & (trial > 20 * walks.scale[live])
+        level = inside & distant & (drop > 1e-4) & (change < 1e-3)
+        self.level_rounds[live] = np.where(level, self.level_rounds[live] + 1 + (change < 1e-6), 0)
 
-        column = found.hessian[np.arange(len(live)), :, walks.index[live]]
+        column = found.hessian[np.arange(len(live)), :, walks.moving[live]]
         exact = np.einsum("wij,wj->wi", found.covariance, column)
         secant = (found.x - self.near_x[live]) / (walks.sign[live] * (trial - self.near[live]))[
             :, None

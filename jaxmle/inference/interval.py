@@ -29,7 +29,7 @@ def intervals(slicer: Slicer, indices: Sequence[int], drop: float) -> np.ndarray
     """The ends of each parameter's interval: (fits, parameters, 2)."""
     ends = limits(slicer, indices, drop)
     slicer.report_better_maximum()
-    if slicer.problem.count is None:
+    if slicer.problem.fits is None:
         for index, pair in zip(indices, ends[0], strict=True):
             name = slicer.names[index]
             if np.isnan(pair).any():
@@ -69,7 +69,7 @@ def limits(
         x=top.x[fits],
         value=top.loglik[fits],
         pinned=np.broadcast_to(False if pinned is None else pinned, tangent.shape),
-        index=index,
+        moving=index,
         sign=sign[rows],
         drop=np.full(len(rows), drop),
         scale=slicer.scales()[fits, index],

@@ -86,7 +86,7 @@ def _follow_ridge(
         x=ridge.x[twice],
         value=top.loglik[0] + ridge.delta_w[twice],
         pinned=np.tile(held | (np.arange(len(held)) == ix), (len(twice), 1)),
-        index=np.full(len(twice), iy),
+        moving=np.full(len(twice), iy),
         sign=np.repeat([-1.0, 1.0], len(known)),
         drop=np.full(len(twice), (1 + grid.MARGIN) ** 2 * drop),
         scale=np.full(len(twice), width if width > 0 else slicer.scales()[0, iy]),

@@ -47,7 +47,7 @@ class Slicer:
             )
         self.problem, self.names = problem, problem.layout.names
         self.top = Solution(*map(np.asarray, solution))
-        if problem.count is None:
+        if problem.fits is None:
             self.top = self.top.take(None)
         self.lower, self.upper = (
             np.broadcast_to(end, self.top.x.shape) for end in (problem.lower, problem.upper)
@@ -139,7 +139,7 @@ class Slicer:
         better = dict(zip(self.names, point.tolist(), strict=True))
         where = ", ".join(f"{name} = {value:.6g}" for name, value in better.items())
         warn(
-            f"There is a better maximum than {'this fit' if self.problem.count is None else f'fit {fit}'}: W is "
+            f"There is a better maximum than {'this fit' if self.problem.fits is None else f'fit {fit}'}: W is "
             f"{rise:.3g} higher at {where}. Fit again from there, or call restart()."
         )
         return better

@@ -1,5 +1,6 @@
 """Facts that can be read off a program without running it."""
 
+import math
 from collections.abc import Collection, Iterable
 
 from jaxmle.likelihood.operations import CHEAP, LINEAR, MIXING, SUMS, is_elementwise
@@ -108,3 +109,28 @@ def spreads_nan(program: Program, source: int, outputs: Collection[int]) -> bool
         if op.name in _SPREADING and not reached.isdisjoint(op.inputs):
             reached.update(op.outputs)
     return not reached.isdisjoint(outputs)
+
+
+def counts_of(program: Program, rows: int) -> int | None:
+    """The variable whose negative values make `rows` -inf, as in `jax.scipy.stats.poisson`."""
+
+    def source(variable: int) -> int:
+        op = program.producers.get(variable)
+        unshifted = op and op.name == "sub" and program.literals.get(op.inputs[1]) == 0
+        same = unshifted or (op and op.name == "broadcast_in_dim")
+        return source(op.inputs[0]) if op and same else variable
+
+    choice = program.producers.get(rows)
+    if not choice or choice.name != "select_n" or len(choice.inputs) != 3:
+        return None
+    if program.literals.get(source(choice.inputs[2])) != -math.inf:
+        return None
+    tests = [choice.inputs[0]]
+    while tests:
+        op = program.producers.get(source(tests.pop()))
+        if op and op.name == "or":
+            tests += op.inputs
+        elif op and op.name == "lt" and program.literals.get(source(op.inputs[1])) == 0:
+            has_factorial = any(step.name == "lgamma" for step in program.needed([rows]))
+            return source(op.inputs[0]) if has_factorial else None
+    return None

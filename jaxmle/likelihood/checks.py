@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmle.distributions import Poisson
+from jaxmle.likelihood.analysis import counts_of
 from jaxmle.likelihood.likelihood import Likelihood, Surface
 from jaxmle.likelihood.tracing import Form, Slot
 
@@ -65,18 +67,17 @@ def check_values(likelihood: Likelihood, inputs: Sequence[Any], shared: Sequence
                 "fixed" if i < len(likelihood.layout.slots) else "data",
             )
     for term in likelihood.terms:
-        if term.value in program.inputs[: len(slots)] and known(
-            i := program.inputs.index(term.value)
-        ):
-            family, values = type(term.distribution(term.parameters)), np.asarray(inputs[i])
-            low, high = family.support
+        variable = term.value if term.family else counts_of(program, term.rows)
+        if variable in program.inputs[: len(slots)] and known(i := program.inputs.index(variable)):
+            family = type(term.distribution(term.parameters)) if term.family else Poisson
+            values, (low, high) = np.asarray(inputs[i]), family.support
             if (low, high) != (-np.inf, np.inf) and (
                 outside := (values < low) | (values > high)
             ).any():
                 at = _first(outside)
                 raise ValueError(
                     f"`data` entry {slots[i].label!r} has {family.outside_support}, such as {values[at]:g} at "
-                    f"{_position(at)}, which {family.__name__} cannot produce. Fit the raw values, with any "
+                    f"{_position(at)}, which its distribution cannot produce. Fit the raw values, with any "
                     "background in the model."
                 )
 

@@ -74,7 +74,7 @@ def numeric(value: Any, what: str) -> Numeric:
     return array
 
 
-def owned(array: Numeric, dtype: DTypeLike) -> Numeric:
+def owned(array: Numeric, dtype: np.dtype) -> Numeric:
     """A copy that later edits by the user cannot reach. Memory maps and device arrays need none."""
     if isinstance(array, jax.Array):
         return array if array.dtype == dtype else array.astype(dtype)

@@ -77,7 +77,7 @@ class _Reader:
 
         def atom(variable: Any) -> Hashable:
             if isinstance(variable, core.Literal):
-                return variable.aval.dtype, np.asarray(variable.val).tobytes()
+                return variable.aval, np.asarray(variable.val).tobytes()
             return numbers.setdefault(variable, len(numbers))
 
         return (

@@ -39,13 +39,15 @@ class Likelihood:
         # harm: while the scale is far off, its gains hide wild steps of the other parameters.
         moving_parts = [sum(v in self.active for v in term.parameters) for term in self.terms]
         self.steadied = max(moving_parts) == 1
-        self.reorderable = self.fused and all(map(is_reorderable, self.program.needed(self.outputs)))
+        self.reorderable = self.fused and all(
+            map(is_reorderable, self.program.needed(self.outputs))
+        )
         self.kept = analysis.worth_keeping(self.program, self.sources, self.outputs)
         # Terms that are single numbers, made from arrays of data, hide how many rows they had.
-        summed = all(term.count == 1 for term in self.terms) and any(
+        summed = all(term.observations == 1 for term in self.terms) and any(
             math.prod(slot.shape) > 1 for slot in traced.slots[len(free) :]
         )
-        self.observations = None if summed else sum(term.count for term in self.terms)
+        self.observations = None if summed else sum(term.observations for term in self.terms)
         moving = self.program.downstream(self.sources)
         self.largest = max([1, *(math.prod(self.program.types[v].shape) for v in moving)])
 
@@ -170,7 +172,7 @@ class Surface:
     ) -> Local:
         likelihood = self.likelihood
 
-        def curved(z: Array) -> Array:
+        def curved(z: Array) -> Any:
             outputs = likelihood.program.run(self._known(point(z)), likelihood.outputs)
             values = dict(zip(likelihood.outputs, outputs, strict=True))
             return sum(jnp.sum(_stand_in(term, values, exact)) for term in likelihood.terms)
@@ -210,9 +212,19 @@ def _sum_rows(
         }
     parts = {"value": rows} | first | second
     operands = [jnp.broadcast_to(part, rows.shape) for part in parts.values()]
-    zeros = [np.zeros((), rows.dtype)] * len(operands)
-    sums = lax.reduce(operands, zeros, lambda a, b: list(map(lax.add, a, b)), range(rows.ndim))
-    return dict(zip(parts, sums, strict=True))
+    return dict(zip(parts, _sum_together(operands), strict=True))
+
+
+@jax.custom_jvp
+def _sum_together(arrays: list[Array]) -> list[Array]:
+    zeros = [np.zeros((), array.dtype) for array in arrays]
+    return lax.reduce(arrays, zeros, lambda a, b: list(map(lax.add, a, b)), range(arrays[0].ndim))
+
+
+@_sum_together.defjvp
+def _sum_apart(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+    # JAX cannot transpose a joint reduction.
+    return _sum_together(*primals), list(map(jnp.sum, *tangents))
 
 
 def _stand_in(term: Term, values: Values, exact: Array | bool) -> Array:

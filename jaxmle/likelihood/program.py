@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +13,11 @@ from jax.extend import core
 
 Values = dict[int, Any]  # arrays, by the number of their variable
 
-_LIBRARY_FOLDERS = tuple(
-    os.path.dirname(file) + os.sep for file in (jax.__file__, os.path.dirname(__file__))
-)
+# Where the rules of mathematical functions live. Elsewhere in JAX, a rule may wrap a user's.
+_LIBRARY_RULE = re.compile(
+    re.escape(os.path.dirname(jax.__file__)) + r".*[/\\](lax|nn|numpy|scipy)[/\\]|"
+    + re.escape(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+)  # fmt: skip
 
 
 class Op(NamedTuple):
@@ -93,7 +96,7 @@ class Builder:
             if not isinstance(atom, core.Literal):
                 return numbers[atom]
             number = self._new(atom.aval)
-            self.program.literals[number] = np.asarray(atom.val, atom.aval.dtype)
+            self.program.literals[number] = np.asarray(atom.val, self.program.types[number].dtype)
             return number
 
         for eqn in jaxpr.eqns:
@@ -113,7 +116,7 @@ class Builder:
             function, inputs = replacement
             shapes = tuple((types[v].shape, types[v].dtype) for v in inputs)
             return self.inline(
-                _traced(function, shapes, jax.config.jax_enable_x64), inputs, mend=False
+                _traced(function, shapes, jax.enable_x64.value), inputs, mend=False
             )
         op = op._replace(outputs=tuple(map(self._new, kinds)))
         self.program.ops.append(op)
@@ -130,7 +133,7 @@ def library_rule(params: Mapping[str, Any]) -> str | None:
     if "jvp_jaxpr_fun" not in params:
         return None
     source = params["jvp_jaxpr_fun"].debug_info.func_src_info
-    return source if source.partition(" at ")[2].startswith(_LIBRARY_FOLDERS) else None
+    return source if _LIBRARY_RULE.match(source.partition(" at ")[2]) else None
 
 
 @functools.lru_cache(maxsize=256)

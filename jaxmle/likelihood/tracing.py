@@ -44,7 +44,7 @@ class Term(NamedTuple):
 
     name: str | None
     rows: int  # the log-densities; the model's own final sum is undone
-    count: int  # of observations
+    observations: int
     value: int | None = None
     parameters: tuple[int, ...] = ()
     family: PyTreeDef | None = None
@@ -96,7 +96,7 @@ def trace(
     count = sum(len(argument.entries) for argument in parameters)
     builder = Builder(functools.partial(mend, count))
     inputs = [builder.new_input(variable.aval) for variable in closed.jaxpr.invars]
-    outputs = jax.tree.structure(returned).unflatten(builder.inline(closed, inputs))
+    outputs = jax.tree.unflatten(jax.tree.structure(returned), builder.inline(closed, inputs))
     program = builder.program
     terms = tuple(_term(program, name, *parts) for part in outputs for name, parts in part.items())
     key = fingerprint(program, lambda: _trace_derivatives(program, terms, count))
@@ -241,7 +241,7 @@ def _trace_derivatives(program: Program, terms: Sequence[Term], parameter_count:
     """The jaxpr of the second derivative along one line through all the parameters."""
 
     def curvature(*inputs: jax.Array) -> Any:
-        def value(z: jax.Array) -> jax.Array:
+        def value(z: jax.Array) -> Any:
             moved = [
                 array + z[0] if i < parameter_count and array.dtype.kind == "f" else array
                 for i, array in enumerate(inputs)

@@ -200,10 +200,9 @@ def _judge(
     best_gain = jnp.minimum(jnp.maximum(before.best_gain, step.gain), 1)
     negligible = step.gain <= eps**0.7 * best_gain + grain**2
     gathering_speed = (ratio > 0.75) & (state.radius > before.radius)
-    idle_steps = jnp.where(negligible & ~gathering_speed, before.idle_steps + 1, 0)
-    # Any farther, and the square of a coordinate would overflow.
-    escaped = jnp.any(jnp.abs(state.x) > jnp.finfo(start.dtype).max ** 0.45, axis=0)
-    stuck = (idle_steps >= PATIENCE) | ~(state.radius > 0) | (escaped & gathering_speed)
+    idle_steps = jnp.where(negligible, before.idle_steps + ~gathering_speed, 0)
+    escaped = jnp.any(rounding.escaped(state.x, start), axis=0)
+    stuck = (idle_steps >= PATIENCE) | ~(state.radius > 0) | escaped
 
     status = jnp.select(
         [stationary & trusted, state.steps >= tactics.max_steps, stationary | stuck],

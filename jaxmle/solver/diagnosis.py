@@ -23,6 +23,12 @@ def diagnose(point: Polished, rays: Survey, end: Maximum, origin: Array, box: Bo
     climbing = ~held & (stiffness < 1e-6 * score**2) & (jnp.abs(score * x) > 0.01)
     unresolved = point.grain >= rounding.COARSEST_GRAIN
     pole = climbing.any() & (unresolved | jnp.any(climbing & (jnp.abs(score) * spacing > 1e3)))
+    escaped = rounding.escaped(x, origin) & (score * x > 0.01)
+    pole, climbing = pole | escaped.any(), climbing | escaped
+    # Or it has shrunk by more digits than a number has.
+    collapsed = coarse & (jnp.abs(x) < jnp.finfo(x.dtype).eps * jnp.abs(origin))
+    towards_pole = jnp.where(pole, jnp.sign(score) * climbing, -jnp.sign(origin) * collapsed)
+    pole |= unresolved & collapsed.any()
 
     loose = ~point.firm & (point.lengths > 0)
     flat = _flat_direction(point, loose)
@@ -35,7 +41,7 @@ def diagnose(point: Polished, rays: Survey, end: Maximum, origin: Array, box: Bo
     findings = [
         (~jnp.isfinite(value), Status.NOT_FINITE, Cause.PLAIN, nothing, unknown),
         (broken.any(), Status.NOT_FINITE, Cause.DERIVATIVE, broken, unknown),
-        (pole, Status.NO_MAXIMUM, Cause.POLE, jnp.sign(score) * climbing, unknown),
+        (pole, Status.NO_MAXIMUM, Cause.POLE, towards_pole, unknown),
         (unresolved, Status.STALLED, Cause.PRECISION, coarse, unknown),
         (jnp.any(rays.runaway != 0), Status.NO_MAXIMUM, Cause.PLAIN, _tidy(rays.runaway, point), unknown),
         (solid & bounded, Status.AT_BOUND, Cause.PLAIN, nothing, point.covariance),

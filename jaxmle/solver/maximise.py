@@ -45,7 +45,7 @@ def ascend_alone(objective: Objective, start: Array, box: Box, tactics: Tactics)
     def expand(x: Array, exact: Array) -> Local:
         return jax.tree.map(lambda a: a[..., None], objective.expand(x[:, 0], exact[0]))
 
-    lane = ascend(expand, *jax.tree.map(lambda a: a[:, None], (start, box)), tactics)
+    lane = ascend(expand, start[:, None], jax.tree.map(lambda a: a[:, None], box), tactics)
     return jax.tree.map(lambda a: a[..., 0], lane)
 
 
@@ -159,7 +159,9 @@ def _plan(state: _Campaign, finding: _Finding, origin: Array, tactics: Tactics) 
     preferred = (outcome.maximum.status <= Status.AT_BOUND) | (
         searched & (new.status == Status.NOT_SMOOTH)
     )
-    best = choose(gained | (level & preferred), outcome, state.best)
+    # Following a runaway ends in overflow, which says less than the runaway did.
+    lost = (old.status == Status.NO_MAXIMUM) & (new.status > Status.NO_MAXIMUM)
+    best = choose((gained & ~lost) | (level & preferred), outcome, state.best)
 
     found = best.maximum
     final = (

@@ -36,6 +36,11 @@ def small_decrement(grain: Array) -> Array:
     return jnp.maximum(jnp.finfo(grain.dtype).eps ** 0.25, 4 * grain)
 
 
+def escaped(x: Array, origin: Array) -> Array:
+    """Whether a coordinate has run so far that its square is about to overflow."""
+    return jnp.abs(x) > jnp.finfo(x.dtype).max ** 0.4 * jnp.maximum(jnp.abs(origin), 1)
+
+
 def size(x: Array, origin: Array) -> Array:
     """A positive magnitude for each coordinate, where there is no curvature to give one."""
     magnitude = jnp.maximum(jnp.abs(x), jnp.abs(origin))

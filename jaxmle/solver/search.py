@@ -22,7 +22,7 @@ class _Cloud(NamedTuple):
     best: Array
     best_value: Array
     spread: Array  # of the values of the best members
-    count: Array
+    generation: Array
 
 
 def search(objective: Objective, x: Array, widths: Array, box: Box) -> Array:
@@ -37,7 +37,7 @@ def search(objective: Objective, x: Array, widths: Array, box: Box) -> Array:
     eps, eye = jnp.finfo(dtype).eps, np.eye(size, dtype=dtype)
 
     def evolve(cloud: _Cloud) -> _Cloud:
-        draws = lax.dynamic_slice_in_dim(table, cloud.count * pairs % DRAWS, pairs)
+        draws = lax.dynamic_slice_in_dim(table, cloud.generation * pairs % DRAWS, pairs)
         draws = jnp.concatenate([draws, -draws])
         aims = cloud.centre + draws @ cloud.shape.T
         points = box.clip(aims)
@@ -55,13 +55,13 @@ def search(objective: Objective, x: Array, widths: Array, box: Box) -> Array:
             best=jnp.where(better, points[top], cloud.best),
             best_value=jnp.where(better, values[top], cloud.best_value),
             spread=values[top] - values[order[-1]],
-            count=cloud.count + 1,
+            generation=cloud.generation + 1,
         )
 
     def unfinished(cloud: _Cloud) -> Array:
         level = cloud.spread <= 16 * eps * jnp.abs(cloud.best_value)
         point = jnp.all(jnp.abs(cloud.shape).max(axis=1) <= eps * jnp.abs(cloud.centre))
-        return ~level & ~point & (cloud.count < 200 + 100 * min(size, 20))
+        return ~level & ~point & (cloud.generation < 200 + 100 * min(size, 20))
 
     widths = jnp.where(box.lower < box.upper, widths, 0)
     nan = jnp.full((), np.nan, dtype)

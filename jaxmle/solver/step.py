@@ -34,7 +34,7 @@ class _Damping(NamedTuple):
     inverse: Array
     step: Array
     found: Array
-    count: Array
+    tries: Array
 
 
 def propose(x: Array, local: Local, unit: Array, radius: Array, box: Box, idle: Array) -> Step:
@@ -115,7 +115,7 @@ def _damp(
             raised < np.inf, raised, jnp.sqrt(dot(score, score)) / radius + 2 * damping
         )
         damping = jnp.where(found | retry, damping, raised)
-        return _Damping(damping, held | stopped, inverse, step, found, state.count + 1)
+        return _Damping(damping, held | stopped, inverse, step, found, state.tries + 1)
 
     start = _Damping(
         damping=jnp.zeros_like(radius),
@@ -123,10 +123,10 @@ def _damp(
         inverse=curvature,
         step=score,
         found=jnp.zeros_like(idle),
-        count=jnp.zeros((), np.int32),
+        tries=jnp.zeros((), np.int32),
     )
     return lax.while_loop(
-        lambda s: (s.count == 0) | ((s.count < MOST_DAMPINGS) & ~jnp.all(s.found | idle)),
+        lambda s: (s.tries == 0) | ((s.tries < MOST_DAMPINGS) & ~jnp.all(s.found | idle)),
         attempt,
         start,
     )

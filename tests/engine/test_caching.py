@@ -31,7 +31,9 @@ def in_a_nested_jit(shift):
 
 
 def in_a_loop(shift):
-    return lambda a: jax.lax.fori_loop(0, 2, lambda _, v: v + np.full(3, shift / 2), a + jnp.zeros(3))
+    return lambda a: jax.lax.fori_loop(
+        0, 2, lambda _, v: v + np.full(3, shift / 2), a + jnp.zeros(3)
+    )
 
 
 def in_a_branch(shift):

@@ -53,7 +53,9 @@ def test_log_likelihood(ccn_fit):
     assert w(ccn_fit.values) == pytest.approx(ccn_fit.loglik, abs=1e-12)
     assert jax.jit(w)({"C": 100.0, "k": 1.0}).dtype == np.float32
     with jax.enable_x64():
-        hessian = jax.hessian(lambda p: w({"C": p[0], "k": p[1]}))(np.array([*ccn_fit.values.values()]))
+        hessian = jax.hessian(lambda p: w({"C": p[0], "k": p[1]}))(
+            np.array([*ccn_fit.values.values()])
+        )
     assert_allclose(hessian, ccn_fit.hessian, rtol=1e-8)
     with pytest.raises(ValueError, match="'k' is not in"):
         w({"C": 1})

@@ -103,7 +103,9 @@ def with_mask(y, a):
 def test_untraceable_model_gets_the_cure_and_its_own_line(model, cure):
     with pytest.raises(TypeError, match=cure) as raised:
         jm.fit(model, {"y": Y}, {"a": 1})
-    assert f"in {model.__name__}\n    return -((y" in "".join(traceback.format_exception(raised.value))
+    assert f"in {model.__name__}\n    return -((y" in "".join(
+        traceback.format_exception(raised.value)
+    )
 
 
 def test_data_must_have_names():

@@ -34,7 +34,9 @@ def bare_line(t, y, a, b):
 
 
 def mixture(x, w, mu1, mu2, s1, s2):
-    return jnp.logaddexp(jnp.log(w) + stats.norm.logpdf(x, mu1, s1), jnp.log1p(-w) + stats.norm.logpdf(x, mu2, s2))
+    return jnp.logaddexp(
+        jnp.log(w) + stats.norm.logpdf(x, mu1, s1), jnp.log1p(-w) + stats.norm.logpdf(x, mu2, s2)
+    )
 
 
 def counts(n, mean):
@@ -71,7 +73,9 @@ def test_poisson_rate_against_unix_time():
     n = rng().poisson(np.exp(3 - 0.02 * seconds))
     centred = jm.fit(model, {"t": seconds, "n": n}, {"a": 0, "b": 0})
     fit = jm.fit(model, {"t": 1.7e9 + seconds, "n": n}, {"a": 0, "b": 0})
-    assert_allclose([fit.values["b"], fit.errors["b"]], [centred.values["b"], centred.errors["b"]], rtol=1e-5)
+    assert_allclose(
+        [fit.values["b"], fit.errors["b"]], [centred.values["b"], centred.errors["b"]], rtol=1e-5
+    )
 
 
 def test_narrow_peak_far_from_zero():
@@ -81,7 +85,9 @@ def test_narrow_peak_far_from_zero():
     seconds = np.linspace(-20, 20, 80)
     y = rng().normal(5 * np.exp(-0.5 * ((seconds - 1) / 3) ** 2), 0.1)
     near = jm.fit(model, {"t": seconds, "y": y}, {"height": 1, "centre": -2, "width": 5})
-    far = jm.fit(model, {"t": seconds + 1.7e9, "y": y}, {"height": 1, "centre": 1.7e9 - 2, "width": 5})
+    far = jm.fit(
+        model, {"t": seconds + 1.7e9, "y": y}, {"height": 1, "centre": 1.7e9 - 2, "width": 5}
+    )
     assert_allclose(far.values["centre"] - 1.7e9, near.values["centre"], atol=1e-5)
     assert_allclose(far.covariance, near.covariance, rtol=1e-3, atol=1e-9)
 
@@ -99,7 +105,9 @@ def test_least_squares_with_tiny_residuals_is_still_solved(scale):
 
     x = np.linspace(0, 5, 30)
     y = 3 * np.exp(-0.7 * x) + rng().normal(0, 0.05, 30)
-    best = optimize.least_squares(lambda p: p[0] * np.exp(-p[1] * x) - y, [1, 1], xtol=1e-15, ftol=1e-15, gtol=1e-15).x
+    best = optimize.least_squares(
+        lambda p: p[0] * np.exp(-p[1] * x) - y, [1, 1], xtol=1e-15, ftol=1e-15, gtol=1e-15
+    ).x
     fit = jm.fit(model, {"x": x, "y": scale * y}, {"height": scale, "rate": 2})
     assert_allclose([fit.values["height"] / scale, fit.values["rate"]], best, rtol=1e-7)
 
@@ -112,7 +120,13 @@ MIXTURE_BOUNDS = {"w": (0, 1), "s1": (0, None), "s2": (0, None)}
     "start",
     [
         {"w": 0.5, "mu1": 0, "mu2": 0, "s1": 1, "s2": 1},
-        {"w": 0.5, "mu1": TWO_GROUPS.mean(), "mu2": TWO_GROUPS.mean(), "s1": TWO_GROUPS.std(), "s2": TWO_GROUPS.std()},
+        {
+            "w": 0.5,
+            "mu1": TWO_GROUPS.mean(),
+            "mu2": TWO_GROUPS.mean(),
+            "s1": TWO_GROUPS.std(),
+            "s2": TWO_GROUPS.std(),
+        },
         {"w": 0, "mu1": -1, "mu2": 1, "s1": 1, "s2": 1},
         {"w": 1, "mu1": -1, "mu2": 1, "s1": 1, "s2": 1},
     ],
@@ -146,7 +160,12 @@ def test_start_where_the_gradient_is_infinite():
     def model(y, variance):
         return stats.norm.logpdf(y, jnp.sqrt(variance))
 
-    assert_allclose(jm.fit(model, {"y": [2.0, 4.0]}, {"variance": 0}, bounds={"variance": (0, None)}).values["variance"], 9)
+    assert_allclose(
+        jm.fit(model, {"y": [2.0, 4.0]}, {"variance": 0}, bounds={"variance": (0, None)}).values[
+            "variance"
+        ],
+        9,
+    )
 
 
 @pytest.mark.parametrize("model", [counts, bare_counts, written_counts])
@@ -184,7 +203,9 @@ def test_maximum_on_a_bound():
 
 @pytest.mark.parametrize("gap", [1e-3, 1e-7])
 def test_maximum_merely_close_to_a_bound(gap):
-    fit = jm.fit(stats.norm.logpdf, {"x": [gap - 1, gap + 1]}, {"loc": 1}, bounds={"loc": (0, None)})
+    fit = jm.fit(
+        stats.norm.logpdf, {"x": [gap - 1, gap + 1]}, {"loc": 1}, bounds={"loc": (0, None)}
+    )
     assert fit.status is Status.CONVERGED
     assert_allclose([fit.values["loc"], fit.errors["loc"]], [gap, np.sqrt(0.5)], rtol=1e-7)
 
@@ -227,7 +248,9 @@ def test_only_a_combination_matters(slope, observed):
     fit = failing(Status.NOT_IDENTIFIED, model, {"t": X, "y": Y}, {"c": 0, "p": 0.7, "q": 1.9})
     assert "p and q are not identified" in fit.message
     assert np.isnan([fit.errors["p"], fit.errors["q"]]).all()
-    assert_allclose([fit.values["c"], fit.errors["c"]], [np.polyfit(X, Y, 1)[1], intercept_error()], rtol=1e-6)
+    assert_allclose(
+        [fit.values["c"], fit.errors["c"]], [np.polyfit(X, Y, 1)[1], intercept_error()], rtol=1e-6
+    )
 
 
 def test_parameter_without_effect():
@@ -253,7 +276,10 @@ def test_collinear_columns(unit):
     fit = failing(Status.NOT_IDENTIFIED, model, {"design": design, "y": Y}, {"beta": np.zeros(4)})
     assert fit.message.startswith("beta[1], beta[2] and beta[3] are")
     full_rank = np.column_stack([w, u, v])
-    assert_allclose(fit.errors["beta"], [0.5 * np.linalg.inv(full_rank.T @ full_rank)[0, 0] ** 0.5, *[np.nan] * 3])
+    assert_allclose(
+        fit.errors["beta"],
+        [0.5 * np.linalg.inv(full_rank.T @ full_rank)[0, 0] ** 0.5, *[np.nan] * 3],
+    )
 
 
 def stable_logistic(y, eta):
@@ -281,14 +307,21 @@ def test_perfect_separation(logistic):
         assert np.isnan(fit.errors["slope"])
 
 
-@pytest.mark.parametrize(("separated", "runaway"), [(1, "effect → +∞"), (0, "a → +∞ and effect → -∞")])
+@pytest.mark.parametrize(
+    ("separated", "runaway"), [(1, "effect → +∞"), (0, "a → +∞ and effect → -∞")]
+)
 def test_separation_in_one_group(separated, runaway):
     def model(x, group, y, a, slope, effect):
         return stable_logistic(y, a + slope * x + effect * group)
 
     x, group = rng().normal(size=80), np.arange(80) % 2
     y = (rng(1).logistic(size=80) < x) | (group == separated)
-    fit = failing(Status.NO_MAXIMUM, model, {"x": x, "group": group, "y": y}, {"a": 0, "slope": 0, "effect": 0})
+    fit = failing(
+        Status.NO_MAXIMUM,
+        model,
+        {"x": x, "group": group, "y": y},
+        {"a": 0, "slope": 0, "effect": 0},
+    )
     assert f"as {runaway}, so" in fit.message
 
 
@@ -304,7 +337,12 @@ def test_collapsing_logarithm_of_a_width():
     def model(x, mu, log_s):
         return mixture(x, 0.9, 0.0, mu, 1.0, jnp.exp(log_s))
 
-    fit = failing(Status.NO_MAXIMUM, model, {"x": np.append(rng().normal(size=40), 7)}, {"mu": 6.8, "log_s": -1})
+    fit = failing(
+        Status.NO_MAXIMUM,
+        model,
+        {"x": np.append(rng().normal(size=40), 7)},
+        {"mu": 6.8, "log_s": -1},
+    )
     assert "log_s falls" in fit.message
 
 
@@ -320,9 +358,15 @@ def test_weibull_with_a_threshold_and_shape_below_one(guarded):
     assert "threshold rises" in fit.message
 
 
-@pytest.mark.parametrize("shape", [lambda a: a, jnp.log, jnp.exp, lambda a: -1 / a], ids=["line", "log", "exp", "hyperbola"])
+@pytest.mark.parametrize(
+    "shape",
+    [lambda a: a, jnp.log, jnp.exp, lambda a: -1 / a],
+    ids=["line", "log", "exp", "hyperbola"],
+)
 def test_endless_rise(shape):
-    fit = failing(Status.NO_MAXIMUM, lambda x, gain: x * shape(gain), {"x": [1.0, 2.0]}, {"gain": 1})
+    fit = failing(
+        Status.NO_MAXIMUM, lambda x, gain: x * shape(gain), {"x": [1.0, 2.0]}, {"gain": 1}
+    )
     assert "gain" in fit.message
 
 
@@ -334,7 +378,9 @@ def test_laplace_location(count):
     assert "kink or a flat top in loc," in fit.message
     assert np.isnan(fit.errors["loc"])
     spread = np.abs(x - np.median(x)).mean()
-    assert_allclose([fit.values["scale"], fit.errors["scale"]], [spread, spread / np.sqrt(count)], rtol=1e-6)
+    assert_allclose(
+        [fit.values["scale"], fit.errors["scale"]], [spread, spread / np.sqrt(count)], rtol=1e-6
+    )
     drops = [count * np.log(np.abs(x - end).mean() / spread) for end in fit.interval("loc")]
     assert_allclose(drops, 0.5, atol=1e-4)
     drops = [count * (np.log(end / spread) + spread / end - 1) for end in fit.interval("scale")]
@@ -370,14 +416,20 @@ def test_edges_at_an_angle_to_the_parameters():
     fit = failing(Status.NOT_SMOOTH, stats.uniform.logpdf, {"x": x}, {"loc": 0, "scale": 10})
     assert_allclose([fit.values["loc"], fit.values["scale"]], [x.min(), np.ptp(x)], rtol=1e-8)
     with pytest.warns(jm.FitWarning, match="coverage"):
-        assert_allclose(fit.interval("loc"), (x.max() - np.ptp(x) * np.exp(0.5 / 30), x.min()), rtol=1e-6)
+        assert_allclose(
+            fit.interval("loc"), (x.max() - np.ptp(x) * np.exp(0.5 / 30), x.min()), rtol=1e-6
+        )
 
 
 def test_shifted_exponential():
     x = 2 + rng().exponential(3, 40)
     fit = failing(Status.NOT_SMOOTH, stats.expon.logpdf, {"x": x}, {"loc": 0, "scale": 1})
     spread = x.mean() - x.min()
-    assert_allclose([*fit.values.values(), fit.errors["scale"]], [x.min(), spread, spread / np.sqrt(40)], rtol=1e-6)
+    assert_allclose(
+        [*fit.values.values(), fit.errors["scale"]],
+        [x.min(), spread, spread / np.sqrt(40)],
+        rtol=1e-6,
+    )
 
 
 def test_change_point():
@@ -386,20 +438,30 @@ def test_change_point():
 
     t = np.arange(40.0)
     y = rng().normal(np.where(t < 24.5, 1, 3), 0.3)
-    fit = failing(Status.NOT_SMOOTH, model, {"t": t, "y": y}, {"when": 18.2, "before": 0, "after": 2})
+    fit = failing(
+        Status.NOT_SMOOTH, model, {"t": t, "y": y}, {"when": 18.2, "before": 0, "after": 2}
+    )
     assert 24 < fit.values["when"] <= 25
-    assert_allclose([fit.values["before"], fit.errors["before"]], [y[:25].mean(), 0.3 / 5], rtol=1e-6)
+    assert_allclose(
+        [fit.values["before"], fit.errors["before"]], [y[:25].mean(), 0.3 / 5], rtol=1e-6
+    )
 
 
 def test_start_that_is_impossible_names_the_observation_and_the_term():
     def model(x, y, end):
         return {"fine": stats.norm.logpdf(y, end), "range": stats.uniform.logpdf(x, 0, end)}
 
-    with pytest.raises(ValueError, match=r"observation 2 of the term 'range' \(x = 4\) gives -inf, like 1 more"):
+    with pytest.raises(
+        ValueError, match=r"observation 2 of the term 'range' \(x = 4\) gives -inf, like 1 more"
+    ):
         jm.fit(model, {"x": [1, 2, 4, 5], "y": [1.0]}, {"end": 3})
 
 
-@pytest.mark.parametrize("mean", [lambda x, gain: jnp.sqrt(gain * x), lambda x, gain: (gain * x) ** 0.7], ids=["sqrt", "power"])
+@pytest.mark.parametrize(
+    "mean",
+    [lambda x, gain: jnp.sqrt(gain * x), lambda x, gain: (gain * x) ** 0.7],
+    ids=["sqrt", "power"],
+)
 def test_nan_gradient_names_the_parameter_and_the_cure(mean):
     def model(x, y, gain, offset):
         return stats.norm.logpdf(y, offset + mean(x, gain))
@@ -414,7 +476,9 @@ def test_nan_in_the_unused_branch_of_where_does_no_harm():
     def model(x, y, gain):
         return stats.norm.logpdf(y, jnp.where(x > 0, jnp.sqrt(gain * x), 0))
 
-    assert_allclose(jm.fit(model, {"x": [-1, 0, 1, 4], "y": [0, 0, 2, 4]}, {"gain": 1}).values["gain"], 4)
+    assert_allclose(
+        jm.fit(model, {"x": [-1, 0, 1, 4], "y": [0, 0, 2, 4]}, {"gain": 1}).values["gain"], 4
+    )
 
 
 @pytest.mark.parametrize("start", [1e-6, 1e6])
@@ -422,11 +486,15 @@ def test_steps_back_from_nan(start):
     def model(x, rate):
         return jnp.log(rate) - rate * x
 
-    assert_allclose(jm.fit(model, {"x": [1.0, 2.0, 3.0]}, {"rate": start}).values["rate"], 0.5, rtol=1e-12)
+    assert_allclose(
+        jm.fit(model, {"x": [1.0, 2.0, 3.0]}, {"rate": start}).values["rate"], 0.5, rtol=1e-12
+    )
 
 
 def test_max_steps():
-    fit = failing(Status.MAX_STEPS, stats.norm.logpdf, {"x": Y}, {"loc": 100, "scale": 1}, max_steps=2)
+    fit = failing(
+        Status.MAX_STEPS, stats.norm.logpdf, {"x": Y}, {"loc": 100, "scale": 1}, max_steps=2
+    )
     assert fit.steps == 2
     assert np.isnan(fit.covariance).all()
     assert "max_steps" in fit.message
