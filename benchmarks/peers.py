@@ -1,13 +1,17 @@
 """The peers, each set up as well as we know how."""
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-CHUNK = 1000  # fits in one vmap; Optimistix slows down on more, as its arrays leave the cache
+# Fits in one vmap. Small chunks on threads are twice as fast as one large vmap, and chunks of a
+# hundred can deadlock in XLA's batched factorisations.
+CHUNK = 20
 
 
 def minuit(cost: Callable[..., Any], start: Any, gradient: Any = None) -> Any:
@@ -41,11 +45,13 @@ def optimistix_batch(
         return best, jnp.sqrt(jnp.diag(jnp.linalg.inv(jax.hessian(cost)(best, data))))
 
     def run(starts: np.ndarray, data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        with jax.enable_x64():
-            parts = [
-                some(starts[i : i + chunk], data[i : i + chunk]) for i in range(0, len(data), chunk)
-            ]
-            values, errors = map(np.concatenate, zip(*parts, strict=True))
+        def part(first: int) -> Any:
+            with jax.enable_x64():
+                return jax.device_get(some(starts[first : first + chunk], data[first : first + chunk]))
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            parts = list(pool.map(part, range(0, len(data), chunk)))
+        values, errors = map(np.concatenate, zip(*parts, strict=True))
         return values, errors
 
     return run

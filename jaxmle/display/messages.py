@@ -10,7 +10,7 @@ MOST_NAMED = 8
 
 
 def message(report: Report) -> str:
-    text = _WRITERS[report.status](report)
+    text = (_unexamined if report.cause == "UNEXAMINED" else _WRITERS[report.status])(report)
     if report.status not in ("CONVERGED", "AT_BOUND") and report.values.dtype == np.float32:
         text += (
             " This fit ran in float32, which may be the cause: enable x64 with "
@@ -118,6 +118,14 @@ def _max_steps(report: Report) -> str:
     return (
         f"Stopped after {_steps(report)}, while still moving in {_culprits(report)}. "
         "Raise `max_steps`, call refit() to go on, or start nearer."
+    )
+
+
+def _unexamined(report: Report) -> str:
+    return (
+        f"No maximum was found in {_steps(report)}, far more than most fits of this batch needed, "
+        f"and it was left there, unsettled in {_culprits(report)}. Call refit() on it for a full "
+        "diagnosis, or give `max_steps` to have the batch spend that on every fit."
     )
 
 

@@ -32,12 +32,11 @@ class Distribution(abc.ABC):
     def log_prob(self, value: Any) -> Array:
         """The log-density of each value, constants included. Never finite for invalid parameters."""
 
-    @abc.abstractmethod
-    def information(self) -> dict[tuple[int, int], Array]:
-        """The expected information of one observation.
+    def log_prob_parts(self, value):
+        return self.log_prob(value), None
 
-        Keys are pairs of positions in `parameters`, the larger first. Zeros are left out.
-        """
+    def information(self):
+        return []
 
     def tree_flatten(self) -> tuple[list[Array], None]:
         return [getattr(self, name) for name in self.parameters], None

@@ -23,7 +23,7 @@ class Normal(Distribution):
 
     def information(self) -> dict[tuple[int, int], Array]:
         precision = (1 / self.scale) ** 2
-        return {(0, 0): precision, (1, 1): 2 * precision}
+        return [(precision, self.loc), (2 * precision, self.scale)]
 
 
 @jax.jit

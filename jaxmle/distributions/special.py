@@ -1,12 +1,13 @@
 """Special functions whose derivatives stay finite wherever their values are."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 
@@ -45,4 +46,34 @@ def _combine(tangents: tuple[Any, ...], *partials: Callable[[], Array]) -> Array
     pairs = zip(tangents, partials, strict=True)
     return functools.reduce(
         jnp.add, (t * partial() for t, partial in pairs if not isinstance(t, SymbolicZero))
+    )
+
+
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+SHIFT = 10  # from here up, the series below is right to rounding
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+
+
+def stirling_rest(z: Array) -> Array:
+    """What Stirling's formula lacks of log Γ(z), for z of at least SHIFT."""
+    inverse = 1 / z
+    return inverse * polynomial(inverse * inverse, _STIRLING)
+
+
+def polynomial(x: Array, coefficients: Sequence[float]) -> Any:
+    """The constant comes first."""
+    return functools.reduce(lambda tail, c: tail * x + c, coefficients[::-1])
+
+
+def poisson_peak(count: Array, pivot: Array) -> Array:
+    """The Poisson log-probability of a count at the mean `pivot`, which is max(count, 1)."""
+    small = count < SHIFT
+    low = jnp.where(small, count, 0)
+    z = jnp.where(small, count + SHIFT, count)
+    log_z, rising = jnp.log(z), math.prod(low + k for k in range(1, SHIFT + 1))
+    shifted = jnp.log(rising) - z * log_z + z
+    # The pivot is a constant to differentiation; this form keeps the derivative in the count.
+    unshifted = jnp.where(small, shifted, z - z * log_z) + (count * jnp.log(pivot) - pivot)
+    return jnp.where(small, unshifted, unshifted - lax.stop_gradient(unshifted)) - (
+        0.5 * log_z + HALF_LOG_2PI + stirling_rest(z)
     )

@@ -1,28 +1,24 @@
-"""Many solves of one likelihood: the engine under batches, profiles, contours and restarts.
+"""Many solves of one likelihood: the engine under batches, profiles, contours and restarts."""
 
-Fits run in blocks of a fixed width, so that their number never causes a compilation, and the
-blocks run on threads. A fit's result does not depend on the others in its block.
-"""
-
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxmle.engine import precision
+from jaxmle.engine import placement, precision
+from jaxmle.engine.blocks import Blocks, as_slice, padded, width_for
 from jaxmle.engine.effort import Effort, is_conclusive
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.solution import STATUS, Solution, from_rows, row_length
-from jaxmle.likelihood.columns import aligned_empty
-from jaxmle.solver.ascent import RUNNING
+from jaxmle.engine.solution import CAUSE, STATUS, STEPS, Solution, from_rows, row_length
+from jaxmle.solver.ascent import DEFERRED, RUNNING
+from jaxmle.solver.status import Cause, Status
 
-BLOCK_ELEMENTS = 2**15  # rows times lanes: what a block's arrays should hold to stay in the cache
-MOST_LANES = 512
-MOST_VALUES = 4096  # lanes, when only W is evaluated
 FEW = 8  # fits that the single-fit program, compiled already, can do one after another
-STRAGGLERS = 32  # a block does not wait for its slowest one in so many; they are run again together
+STRAGGLERS = 32  # at first, a block leaves its slowest one in so many for later
+# In a large batch, a minority of fits that need PATIENCE times the usual steps, or an examination,
+# gets more only if that helps most of a small sample. Hopeless fits would otherwise take all the time.
+LARGE, PATIENCE, SAMPLE = 2000, 4, 4
 
 
 def solve_many(
@@ -38,153 +34,130 @@ def solve_many(
 
     In a batch, `fits` says whose data each row uses; by default, row i is fit i.
     """
-    dtype, programs, size = problem.settings.dtype, problem.programs, problem.layout.size
-    rows = np.empty((len(start), row_length(size)), dtype)
-    width = _lanes(problem)
-    if problem.fits is None and len(start) <= FEW:
-        width = 1
-
-    def alone(program: Callable[..., Any], tactics: np.ndarray) -> Callable[[np.ndarray], int]:
-        def run(index: np.ndarray) -> int:
-            inputs = _converted(
-                problem, problem.inputs_of(index[0] if fits is None else fits[index[0]])
-            )
-            rows[index] = program(
-                inputs, np.array([a[index[0]] for a in (start, lower, upper)], dtype), tactics
-            )
-            return 1
-
-        return run
-
-    def together(tactics: np.ndarray) -> Callable[[np.ndarray], int]:
-        def run(index: np.ndarray) -> int:
-            place = _as_slice(index)
-            # Spare lanes start at NaN, which ends them at once.
-            controls = np.full((3, width, size), np.nan, dtype)
-            for target, source in zip(controls, (start, lower, upper), strict=True):
-                target[: len(index)] = source[place]
-            inputs = _block(problem, place if fits is None else fits[place], width)
-            block = np.asarray(programs.ascents(problem.per_fit, inputs, controls, tactics))[
-                : len(index)
-            ]
-            rows[place] = block
-            return int(np.count_nonzero(block[:, STATUS] != RUNNING))
-
-        return run
-
-    with _Workers(dtype, len(start), progress) as workers:
+    with Blocks(problem, len(start), progress) as blocks:
+        solver = _Solver(blocks, (start, lower, upper), fits)
         pending = np.arange(len(start))
-        while len(pending):
-            tactics = effort.quick(dtype, width // STRAGGLERS if len(pending) > width else 0)
-            workers.run(
-                alone(programs.ascent, tactics) if width == 1 else together(tactics), pending, width
-            )
-            pending = pending[rows[pending, STATUS] == RUNNING]
+        if effort.may_give_up and len(start) >= LARGE:
+            pending = solver.triage(pending, effort)
+        solver.ascend(pending, effort)
         if effort.attempts:
-            doubtful = np.flatnonzero(~is_conclusive(rows, effort))
-            workers.add(len(doubtful))
-            workers.run(alone(programs.thorough, effort.thorough(dtype)), doubtful, 1)
-    return from_rows(rows, size)
+            solver.examine(solver.doubtful(pending, effort), effort)
+    return from_rows(solver.rows, problem.layout.size)
+
+
+class _Solver:
+    def __init__(self, blocks: Blocks, controls: tuple[np.ndarray, ...], fits: np.ndarray | None) -> None:
+        self.blocks, self.controls, self.fits = blocks, controls, fits
+        self.problem, count = blocks.problem, len(controls[0])
+        self.dtype, self.programs = self.problem.settings.dtype, self.problem.programs
+        self.rows = np.empty((count, row_length(self.problem.layout.size)), self.dtype)
+        self.width = width_for(self.problem) * len(blocks.devices or [None])
+        if self.problem.fits is None and (count <= FEW or blocks.devices):
+            self.width = 1
+
+    def doubtful(self, indices: np.ndarray, effort: Effort) -> np.ndarray:
+        failed = indices[self.rows[indices, STATUS] > Status.AT_BOUND.value]
+        return failed[~is_conclusive(self.rows[failed], effort)]
+
+    def triage(self, pending: np.ndarray, effort: Effort) -> np.ndarray:
+        """Solve what is easy, and return the fits that are worth full effort."""
+        first = pending[:: len(pending) // max(min(self.width, len(pending)), 32)][: max(self.width, 32)]
+        self._pass(first, effort, self.width // 4, False)
+        brisk = max(PATIENCE * int(np.median(self.rows[first, STEPS])), 20)
+        self.ascend(pending, effort._replace(max_steps=brisk))
+        left = self.doubtful(pending, effort)
+        if len(left) <= SAMPLE or len(left) > len(pending) / 2:
+            return left
+        sample = left[np.linspace(0, len(left) - 1, SAMPLE).astype(int)]
+        before = self.rows[sample]
+        self.examine(sample, effort._replace(attempts=1, resumptions=0, max_steps=10 * brisk))
+        helped = self.rows[sample, STATUS] <= Status.AT_BOUND.value
+        self.rows[sample] = before
+        if helped.mean() > 0.5:
+            return left
+        self.rows[left, CAUSE] = np.where(
+            self.rows[left, STATUS] >= Status.STALLED.value, Cause.UNEXAMINED.value, self.rows[left, CAUSE]
+        )
+        return left[:0]
+
+    def ascend(self, pending: np.ndarray, effort: Effort) -> None:
+        """Blocks do not wait for their slowest fits; those are run again, together."""
+        groups, defer = [pending], True
+        while groups := [group for group in groups if len(group)]:
+            group = groups.pop()
+            self._pass(group, effort, self.width // STRAGGLERS * (len(group) > self.width), defer)
+            # Those that are merely slow go apart from those that struggle.
+            statuses, defer = self.rows[as_slice(group), STATUS], False
+            groups += [group[statuses == RUNNING], group[statuses == DEFERRED]]
+
+    def _pass(self, indices: np.ndarray, effort: Effort, left: int, defer: bool) -> None:
+        tactics = effort.quick(self.dtype, left, left * defer)
+        work = self._alone(self.programs.ascent, tactics) if self.width == 1 else self._together(tactics)
+        self.blocks.run(work, indices, self.width, again=not defer)
+
+    def examine(self, indices: np.ndarray, effort: Effort) -> None:
+        work = self._alone(self.programs.thorough, effort.thorough(self.dtype))
+        self.blocks.run(work, indices, 1, again=True)
+
+    def _alone(self, program: Callable[..., Any], tactics: np.ndarray) -> Callable[[np.ndarray], None]:
+        def run(index: np.ndarray) -> None:
+            (row,) = index
+            controls = np.array([array[row] for array in self.controls], self.dtype)
+            inputs = self.blocks.one(row if self.fits is None else self.fits[row])
+            self.rows[row] = program(inputs, controls, tactics)
+
+        return run
+
+    def _together(self, tactics: np.ndarray) -> Callable[[np.ndarray], None]:
+        def run(index: np.ndarray) -> None:
+            place = as_slice(index)
+            # Spare lanes start at NaN, which ends them at once.
+            controls = np.full((self.width, 3, self.problem.layout.size), np.nan, self.dtype)
+            for i, source in enumerate(self.controls):
+                controls[: len(index), i] = source[place]
+            inputs = self.blocks.many(place if self.fits is None else self.fits[place], self.width)
+            split = placement.spread(controls, self.blocks.devices, True)
+            block = self.programs.ascents(self.problem.per_fit, inputs, split, tactics)
+            self.rows[place] = np.asarray(block)[: len(index)]
+
+        return run
 
 
 def values_at(problem: Problem, points: np.ndarray, fits: np.ndarray | None = None) -> np.ndarray:
     """W at each row of `points`."""
-    dtype = problem.settings.dtype
-    width = _power_of_two(8 * BLOCK_ELEMENTS // problem.likelihood.largest, MOST_VALUES)
+    dtype, width = problem.settings.dtype, width_for(problem, derivatives=False)
     values = np.empty(len(points), dtype)
 
-    def run(index: np.ndarray) -> int:
-        place = _as_slice(index)
-        inputs = _block(problem, place if fits is None else fits[place], width)
-        block = problem.programs.values(
-            problem.per_fit, inputs, _padded(points[place], width, dtype)
-        )
+    def run(index: np.ndarray) -> None:
+        place = as_slice(index)
+        inputs = blocks.many(place if fits is None else fits[place], width)
+        block = problem.programs.values(problem.per_fit, inputs, padded(points[place], width, dtype))
         values[place] = np.asarray(block)[: len(index)]
-        return len(index)
 
-    with _Workers(dtype, len(points), False) as workers:
-        workers.run(run, np.arange(len(points)), width)
+    with Blocks(problem, len(points)) as blocks:
+        blocks.run(run, np.arange(len(points)), width)
     return values
 
 
-def _lanes(problem: Problem) -> int:
-    likelihood, size = problem.likelihood, max(problem.layout.size, 1)
-    per_lane = max(likelihood.largest * (1 if likelihood.fused else size), size * size)
-    return _power_of_two(BLOCK_ELEMENTS // per_lane, MOST_LANES)
+def call(problem: Problem, function: Callable[..., Any], *arrays: Any) -> Any:
+    """`function(surface, *arrays)` for a single fit, as NumPy arrays. It is compiled once."""
+    settings = problem.settings
+    with precision.scope(settings.dtype):
+        inputs = placement.shared(problem.inputs, problem.per_fit, settings.devices, True)
+        return jax.tree.map(np.asarray, problem.programs.call(function, inputs, *arrays))
 
 
-def _power_of_two(about: int, most: int) -> int:
-    return min(1 << max(about.bit_length() - 1, 0), most)
+def call_each(problem: Problem, function: Callable[..., Any], *arrays: Any) -> Any:
+    """`call` for each row of the arrays. In a batch, row i uses the data of fit i."""
+    width = min(width_for(problem, derivatives=False), 256) * len(problem.settings.devices or [None])
+    results: dict[int, Any] = {}
 
+    def run(index: np.ndarray) -> None:
+        place = as_slice(index)
+        parts = [padded(array[place], width, array.dtype) for array in map(np.asarray, arrays)]
+        found = problem.programs.calls(function, problem.per_fit, blocks.many(place, width), *parts)
+        results[index[0]] = jax.tree.map(lambda a: np.asarray(a)[: len(index)], found)
 
-def _as_slice(index: np.ndarray) -> Any:
-    """A run of ascending indices as a slice, which copies nothing."""
-    return slice(index[0], index[-1] + 1) if index[-1] - index[0] == len(index) - 1 else index
-
-
-def _block(problem: Problem, fits: Any, width: int) -> tuple[Any, ...]:
-    program = problem.likelihood.program
-    return tuple(
-        _padded(np.asarray(array)[fits], width, program.types[variable].dtype) if own else array
-        for array, own, variable in zip(
-            problem.inputs, problem.per_fit, program.inputs, strict=True
-        )
-    )
-
-
-def _converted(problem: Problem, inputs: Sequence[Any]) -> tuple[Any, ...]:
-    program = problem.likelihood.program
-    return tuple(
-        np.asarray(array, program.types[variable].dtype) if own else array
-        for array, own, variable in zip(inputs, problem.per_fit, program.inputs, strict=True)
-    )
-
-
-def _padded(array: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
-    block = aligned_empty((width, *array.shape[1:]), dtype)
-    block[: len(array)] = array
-    block[len(array) :] = array[0]
-    return block
-
-
-class _Workers:
-    """Runs blocks on every core, behind a progress bar that appears if the work is long."""
-
-    def __init__(self, dtype: np.dtype, total: int, progress: bool | None) -> None:
-        self.dtype, self.bar = dtype, None
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self.pool = ThreadPoolExecutor(cores)
-        if progress is not False:
-            from tqdm import tqdm
-
-            self.bar = tqdm(
-                total=total,
-                unit="fit",
-                unit_scale=True,
-                delay=0 if progress else 5,
-                leave=bool(progress),
-            )
-
-    def __enter__(self) -> "_Workers":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.pool.shutdown(cancel_futures=True)
-        if self.bar is not None:
-            self.bar.close()
-
-    def add(self, count: int) -> None:
-        if self.bar is not None:
-            self.bar.total += count
-
-    def run(self, work: Callable[[np.ndarray], int], indices: np.ndarray, width: int) -> None:
-        def scoped(offset: int) -> int:
-            with precision.scope(self.dtype):
-                return work(indices[offset : offset + width])
-
-        offsets = range(0, len(indices), width)
-        # The first block runs here, so that only one thread compiles.
-        for mapper, part in ((map, offsets[:1]), (self.pool.map, offsets[1:])):
-            for finished in mapper(scoped, part):
-                if self.bar is not None:
-                    self.bar.update(finished)
+    with Blocks(problem, len(arrays[0])) as blocks:
+        blocks.run(run, np.arange(len(arrays[0])), width)
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *(results[i] for i in sorted(results)))

@@ -28,7 +28,7 @@ PROMPT: Options = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__
 
 
 def for_blocks(likelihood: Likelihood) -> Options:
-    return PROMPT | (REORDERED if likelihood.reorderable else WIDE)
+    return REORDERED if likelihood.reorderable else WIDE
 
 
 def for_one_fit(likelihood: Likelihood) -> Options:

@@ -25,6 +25,8 @@ class Effort(NamedTuple):
     decrement: float = 0.0  # enough where only W is wanted, whose error is about its cube
     attempts: int = len(ATTEMPTS)  # with none, an inconclusive ascent is left as it is
     rescue_starts: bool = False  # look around a start at which W is not finite
+    may_give_up: bool = False  # on a few stragglers of a large batch
+    resumptions: int = 4
 
     @staticmethod
     def of(problem: Problem, warm: bool) -> "Effort":
@@ -34,37 +36,35 @@ class Effort(NamedTuple):
             MAX_STEPS if settings.max_steps is None else settings.max_steps,
             FLOAT32_ACCURACY if settings.dtype == np.float32 else accuracy,
             warm,
+            may_give_up=settings.batch and settings.max_steps is None,
         )
 
-    def quick(self, dtype: np.dtype, stragglers: int = 0) -> np.ndarray:
+    def quick(self, dtype: np.dtype, stragglers: int = 0, spare: int = 0) -> np.ndarray:
         """The tactics of the first ascent."""
-        return _tactics(
-            self._replace(max_steps=min(self.max_steps, STEPS_PER_ASCENT)), dtype, stragglers
-        )
+        return _tactics(self, dtype, STEPS_PER_ASCENT, stragglers, spare)
 
     def thorough(self, dtype: np.dtype) -> np.ndarray:
-        return _tactics(self, dtype, 0)
+        return _tactics(self, dtype, self.max_steps, 0, 0)
 
 
 def is_conclusive(rows: np.ndarray, effort: Effort) -> Any:
     """Whether the first ascent has said all that there is to say, or spent all the steps."""
     status = rows[..., STATUS]
-    hopeless = (
-        (status == Status.NOT_FINITE)
-        & (rows[..., CAUSE] == Cause.PLAIN)
-        & (not effort.rescue_starts)
-    )
-    return (status <= Status.AT_BOUND) | hopeless | (rows[..., STEPS] >= effort.max_steps)
+    hopeless = (status == Status.NOT_FINITE.value) & (rows[..., CAUSE] == Cause.PLAIN.value)
+    spent = rows[..., STEPS] >= effort.max_steps
+    return (status <= Status.AT_BOUND.value) | (hopeless & (not effort.rescue_starts)) | spent
 
 
 @functools.lru_cache(maxsize=64)
-def _tactics(effort: Effort, dtype: np.dtype, stragglers: int) -> np.ndarray:
+def _tactics(effort: Effort, dtype: np.dtype, steps: int, stragglers: int, spare: int) -> np.ndarray:
     tactics = Tactics(
-        effort.max_steps,
+        min(effort.max_steps, steps),
         effort.accuracy,
         effort.decrement,
         exact_until=effort.warm,
         stragglers=stragglers,
+        spare=spare,
         attempts=effort.attempts,
+        resumptions=effort.resumptions,
     )
     return np.array(tactics, dtype)

@@ -11,6 +11,7 @@ from jaxmle.engine.problem import Settings
 from jaxmle.likelihood import binding
 from jaxmle.likelihood.binding import Signature
 from jaxmle.likelihood.columns import column_names, owned
+from jaxmle.likelihood.surface import Surface
 
 
 def pure_log_likelihood(model: Signature, data: Any) -> Callable[[Mapping[str, Any]], Any]:
@@ -25,7 +26,7 @@ def pure_log_likelihood(model: Signature, data: Any) -> Callable[[Mapping[str, A
         settings = Settings(model, "hessian", None, precision.working_dtype(), solving=False)
         problem = pose(settings, columns, parameters, None, None)
         with precision.scope(settings.dtype):
-            value = problem.programs.value(problem.inputs, problem.start)
+            value = problem.programs.call_one(Surface.value, problem.inputs, problem.start)
         return value if precision.under_transform() else np.asarray(value)[()]
 
     return log_likelihood

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmle.engine.solution import Solution
-from jaxmle.likelihood.likelihood import Surface
+from jaxmle.likelihood.surface import Surface
 
 
-def connect(
-    surface: Surface, solution: Solution, lower: Array, upper: Array, observed: bool
-) -> Solution:
+def connect(programs, inputs, solution: Solution, lower: Array, upper: Array) -> Solution:
+    surface, observed = programs.surface(inputs), programs.covariance == "hessian"
     """The same numbers, now differentiable in the surface's inputs and in the bounds."""
     found = solution.x
     if not len(found):

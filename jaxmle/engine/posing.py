@@ -154,7 +154,7 @@ def _finish(draft: _Draft, limits: Limits, earlier: Problem | None) -> Problem:
         constants = [
             c if isinstance(c, jax.Array) else owned(np.asarray(c), c.dtype) for c in closed_over
         ]
-    programs = programs_for(traced, free, settings.covariance)
+    programs = programs_for(traced, free, settings.covariance, settings.devices, settings.batch)
     likelihood = programs.likelihood
     layout = likelihood.layout
 

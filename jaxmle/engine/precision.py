@@ -7,12 +7,13 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
+
 
 def under_transform() -> bool:
     """Whether `jit`, `vmap`, `grad` or the like is tracing the caller."""
-    current = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return bool(current != get_opaque_trace_state())
+    return not get_opaque_trace_state() == _EAGER  # noqa: SIM201 (it defines only ==)
 
 
 def working_dtype(requested: Any = None) -> np.dtype:

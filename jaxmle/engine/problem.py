@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmle.engine.placement import Devices
 from jaxmle.engine.programs import Programs
 from jaxmle.likelihood.binding import Signature
 from jaxmle.likelihood.bounds import Limits
@@ -19,6 +20,8 @@ class Settings(NamedTuple):
     dtype: np.dtype
     batch: bool = False
     progress: bool | None = None
+    devices: Devices = None
+    optimizer: Any = None
     solving: bool = True  # false if W is only evaluated, which any number of parameters allows
 
 

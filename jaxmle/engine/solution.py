@@ -1,5 +1,6 @@
 """The numbers that a fit produces."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -62,12 +63,17 @@ def to_row(maximum: Maximum) -> Array:
 def from_rows(rows: Any, size: int) -> Solution:
     if isinstance(rows, np.ndarray):
         rows.flags.writeable = False
-    x, score, direction, held = (
-        rows[..., VECTORS + i * size : VECTORS + (i + 1) * size] for i in range(4)
-    )
-    matrices = rows[..., VECTORS + 4 * size :].reshape(*rows.shape[:-1], 2, size, size)
+    parts = _parts(size)
+    matrices = rows[..., parts[-1]].reshape(*rows.shape[:-1], 2, size, size)
     codes = rows[..., STATUS:VECTORS].astype(np.int32)
     return Solution(
-        rows[..., LOGLIK], codes[..., 0], codes[..., 1], codes[..., 2], x, score, direction, held != 0,
+        rows[..., LOGLIK], codes[..., 0], codes[..., 1], codes[..., 2], rows[..., parts[0]],
+        rows[..., parts[1]], rows[..., parts[2]], rows[..., parts[3]].astype(bool),
         matrices[..., 0, :, :], matrices[..., 1, :, :],
     )  # fmt: skip
+
+
+@functools.cache
+def _parts(size: int) -> list[slice]:
+    starts = [VECTORS + i * size for i in range(5)]
+    return list(map(slice, starts, [*starts[1:], None]))

@@ -1,63 +1,62 @@
 """Solve a problem: one fit, a batch, or either under a JAX transform."""
 
+import os
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.engine import batch, precision
+from jaxmle.engine import batch, placement, precision
+from jaxmle.engine.compiler import FEWEST_TUNED
 from jaxmle.engine.effort import Effort, is_conclusive
 from jaxmle.engine.problem import Problem
+from jaxmle.engine.resident import solve_resident
 from jaxmle.engine.solution import CAUSE, STATUS, Solution, from_rows
+from jaxmle.engine.traced import solve_traced
 from jaxmle.likelihood import checks
 from jaxmle.solver.status import Cause, Status
+
+MOST_POLLS = 1000
+WORST_OK = Status.AT_BOUND.value
+_give_way = getattr(os, "sched_yield", lambda: None)  # in case the fit waits for this core
 
 
 def solve(problem: Problem, warm: bool = False) -> Solution:
     """`warm` says that the start is probably near the maximum."""
     effort = Effort.of(problem, warm)
     if precision.under_transform():
-        return _solve_traced(problem, effort)
+        return solve_traced(problem, effort)
     if problem.fits is None:
         return _solve_single(problem, effort)
+    settings, own = problem.settings, zip(problem.inputs, problem.per_fit, strict=True)
+    on_device = any(flag and isinstance(array, jax.Array) for array, flag in own)
+    if on_device and settings.devices is None and not placement.is_cpu(None):
+        return solve_resident(problem, effort)
     shape = (problem.fits, problem.layout.size)
     start, lower, upper = (
         np.broadcast_to(a, shape) for a in (problem.start, problem.lower, problem.upper)
     )
-    solution = batch.solve_many(
-        problem, start, lower, upper, effort, progress=problem.settings.progress
-    )
-    if any(
-        own and isinstance(array, jax.Array)
-        for array, own in zip(problem.inputs, problem.per_fit, strict=True)
-    ):
-        with precision.scope(problem.settings.dtype):
-            return jax.device_put(solution)
-    return solution
+    solution = batch.solve_many(problem, start, lower, upper, effort, progress=settings.progress)
+    with precision.scope(settings.dtype):
+        return jax.device_put(solution) if on_device else solution
 
 
 def _solve_single(problem: Problem, effort: Effort) -> Solution:
-    dtype = problem.settings.dtype
-    controls = np.array([problem.start, problem.lower, problem.upper], dtype)
-    with precision.scope(dtype):
-        row = np.asarray(problem.programs.ascent(problem.inputs, controls, effort.quick(dtype)))
-        if row[STATUS] == Status.NOT_FINITE and row[CAUSE] == Cause.PLAIN:
-            raise checks.explain_start(problem.likelihood, problem.inputs, problem.start)
-        if not is_conclusive(row, effort):
-            row = np.asarray(
-                problem.programs.thorough(problem.inputs, controls, effort.thorough(dtype))
-            )
-    return from_rows(row, problem.layout.size)
-
-
-def _solve_traced(problem: Problem, effort: Effort) -> Solution:
-    dtype = problem.settings.dtype
-    controls = jnp.stack(jnp.broadcast_arrays(problem.start, problem.lower, problem.upper), axis=-2)
-    program = problem.programs.differentiable
-    if problem.fits is not None:
-        axes = (
-            tuple(0 if own else None for own in problem.per_fit),
-            0 if controls.ndim > 2 else None,
-            None,
-        )
-        program = jax.vmap(program, axes, axis_size=problem.fits)
-    return program(problem.inputs, controls.astype(dtype), effort.thorough(dtype))
+    settings, programs = problem.settings, problem.programs
+    controls = np.array([problem.start, problem.lower, problem.upper], settings.dtype)
+    with precision.scope(settings.dtype):
+        inputs = problem.inputs
+        if settings.devices:
+            inputs = placement.shared(inputs, problem.per_fit, settings.devices, True)
+        result = programs.ascent(inputs, controls, effort.quick(settings.dtype))
+        # Sleeping until a small fit is done takes longer than the fit.
+        for _ in range(MOST_POLLS if programs.likelihood.largest < FEWEST_TUNED else 0):
+            if result.is_ready():
+                break
+            _give_way()
+        row = np.asarray(result)
+        if row[STATUS] > WORST_OK:
+            if (row[STATUS], row[CAUSE]) == (Status.NOT_FINITE, Cause.PLAIN):
+                raise checks.explain_start(problem.likelihood, problem.inputs, problem.start)
+            if not is_conclusive(row, effort):
+                row = np.asarray(programs.thorough(inputs, controls, effort.thorough(settings.dtype)))
+    return from_rows(row, controls.shape[1])

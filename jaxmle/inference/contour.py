@@ -1,6 +1,7 @@
 """Regions of ΔW in two parameters."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxmle.warning import warn
 
 LEVELS = (-0.5, -2.0)
 SIZE = 41
+COARSE_SIZE, MANY_ROWS = 21, 2000  # where each point is costly; the lines are interpolated
 MOST_POINTS = 2048  # along each side
 
 
@@ -25,12 +27,16 @@ class Contour:
     y: np.ndarray
     delta_w: np.ndarray  # [iy, ix]; NaN where the other parameters could not be fitted
     levels: tuple[float, ...]
-    lines: list[list[np.ndarray]]  # per level, arrays of points (m, 2)
     best: tuple[float, float]
     profiled: bool  # false if other parameters were held at their best values
     notes: tuple[str, ...]  # where the region is open, meets a bound, or is masked
     better: dict[str, float] | None  # a point above the fit's maximum, if one was met
     _mesh: outline.Mesh = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def lines(self) -> list[list[np.ndarray]]:
+        """For each level, its lines as arrays of points (m, 2)."""
+        return outline.lines(self._mesh, self.levels)
 
     @property
     def coverage(self) -> tuple[float, ...]:
@@ -79,7 +85,8 @@ def find_contour(
     indices = [slicer.index(name) for name in names]
     if indices[0] == indices[1]:
         raise ValueError(f"A contour needs two different parameters; got {names[0]!r} twice.")
-    sizes = tuple(size) if np.shape(size) == (2,) else (SIZE if size is None else size,) * 2
+    usual = SIZE if slicer.problem.likelihood.largest < MANY_ROWS else COARSE_SIZE
+    sizes = tuple(size) if np.shape(size) == (2,) else (usual if size is None else size,) * 2
     sizes = tuple(grid.check_size(count, MOST_POINTS) for count in sizes)
     held = ~np.isin(np.arange(len(slicer.names)), indices) & (not profile)
     drop = -min(levels)
@@ -102,7 +109,6 @@ def find_contour(
         y=y,
         delta_w=found.delta_w,
         levels=levels,
-        lines=outline.lines(mesh, levels),
         best=tuple(slicer.top.x[0, indices].tolist()),
         profiled=not held.any(),
         notes=tuple(notes),

@@ -12,7 +12,7 @@ from jaxmle.inference.slices import Slice, Slicer
 from jaxmle.solver.status import Status
 
 MOST_ROUNDS = 120
-CLOSE = 3e-4  # in the root of twice the drop; the Newton step from there is good to its square
+CLOSE = 1e-3  # in the root of twice the drop; the Newton step from there is good to its square
 FARTHEST = 1e7  # times the first guess; a walk that gets so far is open
 
 

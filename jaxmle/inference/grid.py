@@ -89,8 +89,7 @@ def evaluate(
         raise ValueError(
             f"A grid of {len(flat):,} points is too large for {len(best):,} parameters; give a smaller `size`."
         )
-    points = np.empty((len(flat), len(best)))
-    points[:] = best
+    points = np.repeat(best[:, None].astype(float), len(flat), axis=1).T
     if not pinned.all():
         points += np.where(pinned, 0, (flat - best[indices]) @ slicer.regression(indices))
     points[:, indices] = flat

@@ -12,6 +12,7 @@ from jaxmle.solver.status import Cause, Status
 from jaxmle.warning import warn
 
 HIGHER = 1e-3  # a rise above the fit's maximum that is worth reporting
+NEAR_ENOUGH = 0.03  # a Newton decrement; the last step leaves W wrong by a fraction of its cube
 
 
 class Slice(NamedTuple):
@@ -95,12 +96,7 @@ class Slicer:
         lower, upper = self.lower[fits], self.upper[fits]
         starts = np.clip(starts, lower, upper)
         effort = Effort(
-            1000 if thorough else 200,
-            1e-2,
-            True,
-            1e-2,
-            attempts=int(thorough),
-            rescue_starts=rescue,
+            1000 if thorough else 200, 1e-2, True, NEAR_ENOUGH, int(thorough), rescue_starts=rescue
         )
         found = batch.solve_many(
             self.problem,
@@ -124,11 +120,12 @@ class Slicer:
 
     def notice(self, points: np.ndarray, values: np.ndarray, fits: np.ndarray) -> None:
         """Remember the point that most exceeds its fit's maximum."""
-        top = self.top.loglik[fits]
-        rises = np.where(np.isfinite(values), values - top - 64 * np.spacing(np.abs(top)), 0)
-        at = int(rises.argmax())
+        top = self.top.loglik[fits] if len(self.top.x) > 1 else self.top.loglik
+        rises = values - (top + 64 * np.spacing(np.abs(top)))
         allowed = HIGHER if values.dtype == np.float64 else 50 * HIGHER
-        if rises[at] > (allowed if self._highest is None else self._highest[0]):
+        higher = (rises > (self._highest[0] if self._highest else allowed)) & (rises < np.inf)
+        if higher.any():
+            at = int(np.where(higher, rises, 0).argmax())
             self._highest = float(rises[at]), int(fits[at]), points[at].copy()
 
     def report_better_maximum(self) -> dict[str, float] | None:

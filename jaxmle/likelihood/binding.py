@@ -14,6 +14,9 @@ from jaxmle.likelihood.columns import Each, Numeric, column_names, numeric
 
 Model = Callable[..., Any]
 
+# These travel as data, under names that no argument has.
+WEIGHTS, FREQUENCIES = FACTORS = "(weights)", "(frequencies)"
+
 
 class Entry(NamedTuple):
     """One array of an argument."""
@@ -49,12 +52,9 @@ class Signature:
 
     def ordered(self, names: Collection[Any]) -> list[str]:
         """Those of `names` that it takes: in its own order, then the rest sorted."""
-        rest = (
-            sorted(n for n in names if isinstance(n, str) and n not in self.named)
-            if self.takes_all
-            else []
-        )
-        return [name for name in self.named if name in names] + rest
+        rest = [n for n in names if isinstance(n, str) and n not in self.named]
+        rest = rest if self.takes_all else [name for name in FACTORS if name in rest]
+        return [name for name in self.named if name in names] + sorted(rest)
 
     def require(self, supplied: Collection[Any], sources: str) -> None:
         for name, parameter in self.named.items():
@@ -65,7 +65,7 @@ class Signature:
                 )
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
-        keywords = dict(arguments)
+        keywords = {name: value for name, value in arguments.items() if name not in FACTORS}
         positional = [
             keywords.pop(name, p.default)
             for name, p in self.named.items()

@@ -8,8 +8,12 @@ import numpy as np
 
 from jaxmle.distributions import Poisson
 from jaxmle.likelihood.analysis import counts_of
-from jaxmle.likelihood.likelihood import Likelihood, Surface
+from jaxmle.likelihood.binding import FACTORS
+from jaxmle.likelihood.columns import is_readable
+from jaxmle.likelihood.likelihood import Likelihood
+from jaxmle.likelihood.surface import Surface
 from jaxmle.likelihood.tracing import Form, Slot
+from jaxmle.likelihood.weighting import already_summed, check_factors, describe
 
 MOST_PARAMETERS = 5000  # a dense Hessian of 200 MB, of which the solver keeps about twenty
 
@@ -24,7 +28,7 @@ def check_size(count: int) -> None:
 
 def check_shapes(likelihood: Likelihood) -> None:
     """Refuse a column (n, 1) that met a vector (n,): it pairs every row with every other."""
-    program, slots = likelihood.program, likelihood.traced.slots
+    program, slots = likelihood.traced.program, likelihood.traced.slots
     given = {program.types[v].shape[-2:] for v in program.inputs}
     squares = [program.types[term.rows].shape for term in likelihood.terms] + [
         program.types[op.inputs[0]].shape
@@ -57,8 +61,11 @@ def check_values(likelihood: Likelihood, inputs: Sequence[Any], shared: Sequence
     slots, program = likelihood.traced.slots, likelihood.program
 
     def known(i: int) -> bool:
-        return shared[i] and inputs[i] is not None and not isinstance(inputs[i], jax.core.Tracer)
+        return shared[i] and is_readable(inputs[i])
 
+    for i, slot in enumerate(slots):
+        if slot.name in FACTORS and known(i):
+            check_factors(slot.label, np.asarray(inputs[i]))
     for i in [*range(len(likelihood.layout.slots)), *likelihood.must_be_complete]:
         if known(i):
             _refuse_missing(
@@ -71,10 +78,8 @@ def check_values(likelihood: Likelihood, inputs: Sequence[Any], shared: Sequence
         if variable in program.inputs[: len(slots)] and known(i := program.inputs.index(variable)):
             family = type(term.distribution(term.parameters)) if term.family else Poisson
             values, (low, high) = np.asarray(inputs[i]), family.support
-            if (low, high) != (-np.inf, np.inf) and (
-                outside := (values < low) | (values > high)
-            ).any():
-                at = _first(outside)
+            if (low > -np.inf and values.min() < low) or (high < np.inf and values.max() > high):
+                at = _first((values < low) | (values > high))
                 raise ValueError(
                     f"`data` entry {slots[i].label!r} has {family.outside_support}, such as {values[at]:g} at "
                     f"{_position(at)}, which its distribution cannot produce. Fit the raw values, with any "
@@ -89,7 +94,7 @@ def check_indices(likelihood: Likelihood, inputs: Sequence[Any]) -> None:
         if (
             slot.form != Form.NATIVE
             or slot.dtype.kind != "i"
-            or isinstance(inputs[i], jax.core.Tracer)
+            or not is_readable(inputs[i])
         ):
             continue
         for length in _indexed_lengths(likelihood, program.inputs[i]):
@@ -103,7 +108,7 @@ def check_indices(likelihood: Likelihood, inputs: Sequence[Any]) -> None:
 
 def _indexed_lengths(likelihood: Likelihood, variable: int) -> list[int]:
     """The lengths of the axes that an input indexes directly."""
-    program, lengths = likelihood.program, []
+    program, lengths = likelihood.traced.program, []
     for op in program.ops:
         if op.name != "gather" or op.params["mode"].name != "PROMISE_IN_BOUNDS":
             continue
@@ -127,9 +132,13 @@ _PASSING_INDICES = ("broadcast_in_dim", "convert_element_type", "reshape", "sele
 def explain_start(likelihood: Likelihood, inputs: Sequence[Any], start: Any) -> ValueError:
     """The error for a start at which W is not finite: the first bad observation, and its term."""
     check_values(likelihood, inputs, [True] * len(inputs))
-    terms = jax.jit(lambda inputs, x: Surface(likelihood, likelihood.prepare(inputs)).rows(x))(
-        inputs, start
-    )
+
+    @jax.jit
+    def evaluate(inputs: Sequence[Any], x: Any) -> list[Any]:
+        values = Surface(likelihood, likelihood.known(inputs)).evaluate(x, likelihood.rows)
+        return [values[v] for v in likelihood.rows]
+
+    terms = evaluate(inputs, start)
     data = list(zip(likelihood.traced.slots, inputs, strict=False))[len(likelihood.layout.slots) :]
     for term, rows in zip(likelihood.terms, map(np.asarray, terms), strict=True):
         bad = ~np.isfinite(rows)
@@ -178,10 +187,23 @@ def _position(at: tuple[int, ...], noun: str = "index ") -> str:
 
 
 def check_covariance(likelihood: Likelihood, covariance: str) -> None:
+    if covariance == "fisher":
+        require_distributions(likelihood, "covariance='fisher'")
+    if covariance == "sandwich":
+        require_rows(likelihood, "The sandwich covariance")
+
+
+def require_distributions(likelihood: Likelihood, need: str, otherwise: str = "") -> None:
     for term in likelihood.terms:
-        if covariance == "fisher" and term.family is None:
-            which = "the model returns" if term.name is None else f"the term {term.name!r} is"
+        if term.family is None and term.observations:
             raise ValueError(
-                f"covariance='fisher' needs to know the distribution, but {which} a bare log-density. "
-                "Return jm.observe(y, distribution), with one of jaxmle.distributions."
+                f"{need} needs to know the distribution, but {describe(term)} is a bare "
+                "log-density. Return jm.observe(y, distribution), with one of "
+                f"jaxmle.distributions{otherwise}."
             )
+
+
+def require_rows(likelihood: Likelihood, need: str) -> None:
+    for term in likelihood.terms:
+        if likelihood.hides_rows(term) or (term.summed and not likelihood.is_constraint(term)):
+            raise already_summed(term, need)

@@ -89,6 +89,15 @@ def owned(array: Numeric, dtype: np.dtype) -> Numeric:
     return copy
 
 
+def is_readable(array: Numeric) -> bool:
+    """Whether its values can be looked at here, without a transfer from another device."""
+    if array is None or isinstance(array, jax.core.Tracer):
+        return False
+    if not isinstance(array, jax.Array) or array.size < SMALLEST_ALIGNED:
+        return getattr(array, "is_fully_addressable", True)
+    return array.is_fully_addressable and all(d.platform == "cpu" for d in array.devices())
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     memory = np.empty(size + ALIGNMENT, np.uint8)

@@ -1,6 +1,7 @@
 """Value, score and Hessian of any function of a vector, in whichever mode it allows."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,16 @@ def expansion(
             continue
     first, second = modes[-1]
     return function(x), first(function)(x), _hessian(first(curved), second, x, width)
+
+
+def jacobian(function: Callable[[Array], Any], x: Array) -> Any:
+    """Of a function with many results. Two reverse passes stand in for a missing forward mode."""
+    try:
+        return jax.jacfwd(function)(x)
+    except (TypeError, ValueError, NotImplementedError):
+        results, pullback = jax.vjp(function, x)
+        push = jax.vjp(pullback, results)[1]
+        return jax.vmap(lambda v: push((v,))[0], out_axes=-1)(jnp.eye(len(x), dtype=x.dtype))
 
 
 def _push(gradient: Function, x: Array) -> Function:

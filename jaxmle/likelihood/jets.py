@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmle.likelihood.vectorised import is_vector_log
 from jaxmle.likelihood.operations import LINEAR, REARRANGING, SUMS
 from jaxmle.likelihood.program import Op, Program, Values
 
@@ -92,7 +93,7 @@ def _elementwise(op: Op, arguments: list[Any], result: Any, incoming: list[Jet])
         first = scaled(inverse, added([da.first, scaled(minus, db.first)]))
         bend = cross(first, _negated(db.first))
         return Jet(first, scaled(inverse, added([da.second, scaled(minus, db.second), bend])))
-    if op.name == "log":
+    if op.name == "log" or is_vector_log(op):
         inverse, (da,) = 1 / arguments[0], incoming
         first = scaled(inverse, da.first)
         return Jet(first, added([scaled(inverse, da.second), square(_negated(first), first)]))

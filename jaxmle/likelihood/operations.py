@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
 
 from jaxmle.likelihood.program import Op, library_rule
 
@@ -70,17 +72,41 @@ CHEAP = (
 REORDERABLE = LINEAR | COMPARISONS | {
     "abs", "cos", "cosh", "digamma", "div", "erf", "erfc", "exp", "expm1", "integer_pow", "iota", "lgamma",
     "log", "log1p", "logistic", "max", "min", "mul", "pow", "reduce_max", "reduce_or", "rsqrt", "sin", "sinh",
-    "sqrt", "square", "stop_gradient", "tanh",
+    "sqrt", "square", "stop_gradient", "tanh", "round", "floor", "ceil", "sign", "clamp",
 }  # fmt: skip
+
+_FACTORISING = {"fft", "ffi_call"} | {
+    value.name for value in vars(lax.linalg).values() if isinstance(value, Primitive)
+}
 
 
 def is_elementwise(op: Op) -> bool:
     return len(op.outputs) == 1 and _primitives(op) <= ELEMENTWISE
 
 
+def is_repeatable(op: Op) -> bool:
+    """Whether it is elementwise, derivatives included, in a way that suits any shape."""
+    return _is_trusted(op) and len(op.outputs) == 1 and _primitives(op) <= ELEMENTWISE
+
+
+def is_factorising(op: Op) -> bool:
+    """Whether it, or anything inside it, calls a library for a factorisation or a transform."""
+
+    def holds(value: Any) -> bool:
+        if isinstance(value, tuple | list):
+            return any(map(holds, value))
+        equations = getattr(getattr(value, "jaxpr", value), "eqns", ())
+        return any(e.primitive.name in _FACTORISING or holds(list(e.params.values())) for e in equations)
+
+    return op.name in _FACTORISING or holds(list(op.params.values()))
+
+
+def _is_trusted(op: Op) -> bool:
+    return op.name != "custom_jvp_call" or library_rule(op.params) is not None
+
+
 def is_reorderable(op: Op) -> bool:
-    trusted = op.name != "custom_jvp_call" or library_rule(op.params) is not None
-    return trusted and _primitives(op) <= REORDERABLE
+    return _is_trusted(op) and _primitives(op) <= REORDERABLE
 
 
 def _primitives(op: Op) -> set[str]:

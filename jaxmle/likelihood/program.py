@@ -1,7 +1,9 @@
 """A traced model as one flat list of operations, which can be inspected, compared and replayed."""
 
+import copy
 import dataclasses
 import functools
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -46,6 +48,20 @@ class Program:
     ops: list[Op] = dataclasses.field(default_factory=list)
     producers: dict[int, Op] = dataclasses.field(default_factory=dict)
 
+    def shape(self, variable: int) -> tuple[int, ...]:
+        return self.types[variable].shape
+
+    def size(self, variable: int) -> int:
+        return math.prod(self.types[variable].shape)
+
+    def shapes(self, variables: Iterable[int]) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(self.shape(v), self.types[v].dtype) for v in variables]
+
+    def upstream(self, results: Iterable[int]) -> set[int]:
+        """The results, and every variable that one depends on."""
+        results = set(results)
+        return results.union(*(op.inputs for op in self.needed(results)))
+
     def needed(self, wanted: Iterable[int], known: Collection[int] = ()) -> list[Op]:
         """The operations that lead from the `known` variables to the `wanted` ones."""
         missing, ops = {v for v in wanted if v not in known}, []
@@ -77,13 +93,23 @@ Mend = Callable[[Program, Op], tuple[Callable[..., Any], tuple[int, ...]] | None
 class Builder:
     """Copies jaxprs into a program, opening nested `jit`s."""
 
-    def __init__(self, mend: Mend) -> None:
+    def __init__(self, mend: Mend | None = None, extending: Program | None = None) -> None:
         self.program, self.mend = Program(), mend
+        if extending is not None:
+            self.program = Program(*map(copy.copy, vars(extending).values()))
         self.constants: list[Any] = []  # the values of the inputs that were closed over
 
+    def new_variable(self, kind: Any) -> int:
+        self.program.types.append(kind)
+        return len(self.program.types) - 1
+
     def new_input(self, kind: Any) -> int:
-        self.program.inputs.append(self._new(kind))
+        self.program.inputs.append(self.new_variable(kind))
         return self.program.inputs[-1]
+
+    def apply(self, function: Callable[..., Any], inputs: Sequence[int]) -> list[int]:
+        """Append a function of some variables."""
+        return self.inline(jax.make_jaxpr(function)(*self.program.shapes(inputs)), inputs, False)
 
     def inline(self, closed: Any, inputs: Sequence[int], mend: bool = True) -> list[int]:
         jaxpr = closed.jaxpr
@@ -95,7 +121,7 @@ class Builder:
         def read(atom: Any) -> int:
             if not isinstance(atom, core.Literal):
                 return numbers[atom]
-            number = self._new(atom.aval)
+            number = self.new_variable(atom.aval)
             self.program.literals[number] = np.asarray(atom.val, self.program.types[number].dtype)
             return number
 
@@ -112,20 +138,16 @@ class Builder:
             return self.inline(op.params["jaxpr"], op.inputs, mend)
         if op.name == "convert_element_type" and types[op.inputs[0]].dtype == kinds[0].dtype:
             return op.inputs
-        if mend and (replacement := self.mend(self.program, op)):
+        if mend and self.mend and (replacement := self.mend(self.program, op)):
             function, inputs = replacement
             shapes = tuple((types[v].shape, types[v].dtype) for v in inputs)
             return self.inline(
                 _traced(function, shapes, jax.enable_x64.value), inputs, mend=False
             )
-        op = op._replace(outputs=tuple(map(self._new, kinds)))
+        op = op._replace(outputs=tuple(map(self.new_variable, kinds)))
         self.program.ops.append(op)
         self.program.producers.update(dict.fromkeys(op.outputs, op))
         return op.outputs
-
-    def _new(self, kind: Any) -> int:
-        self.program.types.append(kind)
-        return len(self.program.types) - 1
 
 
 def library_rule(params: Mapping[str, Any]) -> str | None:

@@ -1,14 +1,15 @@
 """What a model returns."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmle.distributions.base import as_float
+from jaxmle.distributions.base import Distribution, as_float
+from jaxmle.distributions.foreign import Foreign
 
 
 @jax.tree_util.register_dataclass
@@ -17,23 +18,57 @@ class Observed:
     """Log-densities that remember their values and their distribution."""
 
     value: Array
-    distribution: Any
+    distribution: Distribution
 
-    def log_prob(self) -> Array:
-        return self.distribution.log_prob(self.value)
+
+class Term(NamedTuple):
+    """The variables of one term in a traced program."""
+
+    name: str | None
+    rows: int  # the log-densities
+    observations: int  # zero for what a distribution adds beside its rows
+    summed: bool = False  # whether the model's own final sum was undone to find the rows
+    # From `observe`:
+    value: int | None = None
+    parameters: tuple[int, ...] = ()
+    family: Any = None
+    information: tuple[tuple[int, ...], ...] = ()  # see `Distribution.information`
+    # Shaped like the rows:
+    factor: int | None = None  # weight times frequency
+    frequency: int | None = None
+    group: int = 1  # the number of adjacent elements that make one independent observation
+
+    def distribution(self, parameters: Sequence[Any]) -> Distribution:
+        return self.family.unflatten(parameters)
+
+    def summed_variables(self) -> list[int]:
+        """All that W and its derivatives are summed from."""
+        factors = [v for v in (self.factor, self.frequency) if v is not None]
+        return [self.rows, *factors, *(v for product in self.information for v in product)]
+
+    def renumbered(self, new: Callable[[int], int]) -> "Term":
+        return self._replace(
+            rows=new(self.rows),
+            information=tuple(tuple(map(new, product)) for product in self.information),
+            factor=None if self.factor is None else new(self.factor),
+            frequency=None if self.frequency is None else new(self.frequency),
+        )
 
 
 def observe(value: Any, distribution: Any) -> Observed:
     """A term of the log-likelihood: `value` was drawn from `distribution`.
 
-    It adds the same to W as `distribution.log_prob(value)`. Knowing the distribution, the
-    fit can also use the expected information, for steadier steps and `covariance="fisher"`.
+    It adds the same to W as `distribution.log_prob(value)`. Knowing the distribution, the fit
+    can also test its goodness, simulate, plot the data and use the expected information.
+    Any object with `log_prob` will do; its `sample`, `cdf` and `mean` are used if it has them.
     """
     if not hasattr(distribution, "log_prob"):
         raise TypeError(
             "observe(value, distribution) needs a distribution, such as Normal(loc, scale), as "
             f"its second argument; got {type(distribution).__name__}."
         )
+    if not isinstance(distribution, Distribution):
+        return Observed(jnp.asarray(value), Foreign(distribution))
     return Observed(as_float(value), distribution)
 
 

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxmle.distributions import Distribution
 from jaxmle.likelihood import derivatives
 from jaxmle.likelihood.binding import Argument, Entry, Signature
 from jaxmle.likelihood.fingerprint import fingerprint
 from jaxmle.likelihood.mending import mend
 from jaxmle.likelihood.program import Builder, Program
-from jaxmle.likelihood.terms import Observed, named_terms
+from jaxmle.likelihood.terms import Observed, Term, named_terms
+from jaxmle.likelihood.weighting import weighted
 
 
 class Form(enum.IntEnum):
@@ -39,28 +39,13 @@ class Slot(NamedTuple):
     form: Form
 
 
-class Term(NamedTuple):
-    """The variables of one term. All but `rows` are known only from `observe`."""
-
-    name: str | None
-    rows: int  # the log-densities; the model's own final sum is undone
-    observations: int
-    value: int | None = None
-    parameters: tuple[int, ...] = ()
-    family: PyTreeDef | None = None
-
-    def distribution(self, parameters: Sequence[Any]) -> Distribution:
-        assert self.family is not None
-        return self.family.unflatten(parameters)
-
-
 @dataclasses.dataclass(frozen=True)
 class Traced:
     """A model without its numbers. The inputs are parameters, then data, then closed-over arrays."""
 
     program: Program = dataclasses.field(compare=False)
     key: Hashable
-    terms: tuple[Term, ...]
+    terms: tuple[Term, ...] = dataclasses.field(compare=False)
     slots: tuple[Slot, ...]
     parameters: tuple[tuple[str, PyTreeDef], ...]
     data: tuple[tuple[str, PyTreeDef], ...]
@@ -98,8 +83,15 @@ def trace(
     inputs = [builder.new_input(variable.aval) for variable in closed.jaxpr.invars]
     outputs = jax.tree.unflatten(jax.tree.structure(returned), builder.inline(closed, inputs))
     program = builder.program
-    terms = tuple(_term(program, name, *parts) for part in outputs for name, parts in part.items())
-    key = fingerprint(program, lambda: _trace_derivatives(program, terms, count))
+    terms = tuple(
+        term for part in outputs for name, parts in part.items() for term in _terms(program, name, parts)
+    )
+    terms = weighted(builder, terms, {slot.label: v for slot, v in zip(slots, inputs, strict=True)})
+    # Equal log-densities mean equal distributions, whatever functions their families hold.
+    key = (
+        fingerprint(program, lambda: _trace_derivatives(program, terms, count)),
+        tuple(term._replace(family=term.family and term.family.node_data()[0]) for term in terms),
+    )
     structures = [tuple((a.name, a.structure) for a in group) for group in (parameters, data)]
     return Traced(program, key, terms, slots, *structures), builder.constants
 
@@ -212,29 +204,37 @@ def explained(error: Exception, entries: Sequence[Entry]) -> Exception:
     return clearer.with_traceback(error.__traceback__)
 
 
-def _parts(term: Observed | jax.Array) -> tuple[Any, ...]:
+def _parts(term: Observed | jax.Array) -> dict[str, Any]:
     if not isinstance(term, Observed):
-        return (term,)
-    rows = jnp.asarray(term.log_prob(), float)
-    return (
-        (rows, term.value, term.distribution)
-        if isinstance(term.distribution, Distribution)
-        else (rows,)
-    )
+        return {"rows": term}
+    rows, rest = term.distribution.log_prob_parts(term.value)
+    return {
+        "rows": jnp.asarray(rows, float),
+        "rest": rest,
+        "observed": term,
+        "information": [
+            [jnp.broadcast_to(part, rows.shape) for part in product]
+            for product in term.distribution.information()
+        ],
+    }
 
 
-def _term(
-    program: Program,
-    name: str | None,
-    rows: int,
-    value: int | None = None,
-    distribution: Any = None,
-) -> Term:
-    while value is None and (op := program.producers.get(rows)) and op.name == "reduce_sum":
+def _terms(program: Program, name: str | None, parts: dict[str, Any]) -> list[Term]:
+    rows, observed = parts["rows"], parts.get("observed")
+    op = program.producers.get(rows)
+    if observed is None and op and op.name == "reduce_sum" and program.shape(rows) == ():
         rows = op.inputs[0]
-    parameters, family = jax.tree.flatten(distribution)
-    count = int(np.prod(program.types[rows].shape))
-    return Term(name, rows, count, value, tuple(parameters), None if value is None else family)
+    term = Term(name, rows, program.size(rows), summed=rows != parts["rows"])
+    if observed is None:
+        return [term]
+    parameters, family = jax.tree.flatten(observed.distribution)
+    term = term._replace(
+        value=observed.value,
+        parameters=tuple(parameters),
+        family=family,
+        information=tuple(map(tuple, parts["information"])),
+    )
+    return [term] if parts["rest"] is None else [term, Term(name, parts["rest"], 0)]
 
 
 def _trace_derivatives(program: Program, terms: Sequence[Term], parameter_count: int) -> Any:
@@ -252,7 +252,4 @@ def _trace_derivatives(program: Program, terms: Sequence[Term], parameter_count:
         z = jnp.zeros(1)
         return [derivatives.expansion(value, value, z, forward) for forward in (True, False)]
 
-    shapes = [
-        jax.ShapeDtypeStruct(program.types[v].shape, program.types[v].dtype) for v in program.inputs
-    ]
-    return jax.make_jaxpr(curvature)(*shapes)
+    return jax.make_jaxpr(curvature)(*program.shapes(program.inputs))

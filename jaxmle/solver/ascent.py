@@ -18,7 +18,7 @@ from jaxmle.solver.records import Box, Local, Maximum, choose
 from jaxmle.solver.status import Cause, Status
 from jaxmle.solver.step import Step, propose
 
-RUNNING = -1  # the status of a lane that was left unfinished
+RUNNING, DEFERRED = -1, -2  # the statuses of a lane that was left unfinished
 NEAR = 20.0  # the gain below which a Newton step is followed by the exact curvature
 UNUSABLE = -2.0  # the agreement of a trial whose value or derivatives are not finite
 PATIENCE = 5  # steps in a row that may gain nothing
@@ -29,12 +29,14 @@ class Tactics(NamedTuple):
 
     max_steps: Array | float
     accuracy: Array | float  # the relative error allowed in a variance
-    decrement: Array | float = 0.0  # a Newton decrement that will do, if above the usual one
+    decrement: Array | float = 0.0  # a Newton decrement that will do with no further evidence
     radius: Array | float = 0.5  # of the first step, as a relative change
     power: Array | float = 0.25  # steps are measured relative to x (0) or in errors (1)
     exact_until: Array | float = 0.0  # use the exact curvature for this many first steps
     stragglers: Array | float = 0.0  # stop when no more than this many lanes still run
+    spare: Array | float = 0.0  # defer up to this many lanes that hold up the others' step
     attempts: Array | float = 1.0  # how many `maximise` may make
+    resumptions: Array | float = 0.0  # of one attempt, from a higher point that was found
 
 
 class _State(NamedTuple):
@@ -71,15 +73,15 @@ def ascend(
         radius = jnp.where(running & ~first, _next_radius(state, ratio), state.radius)
         unit = _unit(size, diagonal(local.curvature), tactics.power)
         finite = ~first | (ratio != UNUSABLE)
-        step = choose(
-            running, propose(x, local, unit, radius, box, ~(running & finite)), state.step
-        )
+        proposal, left = propose(x, local, unit, radius, box, ~(running & finite), tactics.spare)
+        step = choose(running, proposal, state.step)
         moved = state._replace(
             x=x, local=local, step=step, exact=exact, size=size, radius=radius,
             steps=state.steps + running,
         )  # fmt: skip
         judged = _judge(state, moved, accept & ~first, ratio, start, tactics)
         status = jnp.where(finite, judged.status, np.int32(Status.NOT_FINITE))
+        status = jnp.where(left, np.int32(DEFERRED), status)
         return judged._replace(status=jnp.where(running, status, state.status))
 
     def unfinished(state: _State) -> Array:
@@ -136,9 +138,12 @@ def _agreement(state: _State, trial: Local, start: Array) -> Array:
         & (jnp.abs(bend - step.bend) <= step.bend / 2 + 16 * grain**2)
     )
     tiny = jnp.finfo(rise.dtype).tiny
-    ratio = jnp.where(quadratic, 1, (rise + noise + tiny) / (step.gain + noise + tiny))
+    gained, foretold = rise + noise + tiny, step.gain + noise + tiny
     finite = jnp.isfinite(trial.value + total(trial.score + total(trial.curvature)))
-    return jnp.where(finite, jnp.fmax(ratio, -1), UNUSABLE)
+    measured = finite & ~quadratic & (foretold > 0) & (foretold < np.inf) & (gained > -foretold)
+    verdict = jnp.where(finite, jnp.where(quadratic, 1, -1), UNUSABLE)
+    # Dividing last makes XLA keep the result, and not work it out again wherever it is used.
+    return jnp.where(measured, gained, verdict) / jnp.where(measured, foretold, 1)
 
 
 def _next_radius(state: _State, ratio: Array) -> Array:
@@ -189,10 +194,9 @@ def _judge(
         | (decrement >= previous / 2)
         | (decrement <= 4 * grain)
     )
-    stationary = (
-        arrived & state.exact & step.newton & before.step.newton
-        & (decrement <= jnp.maximum(rounding.small_decrement(grain), tactics.decrement)) & (drift < 0.1) & settled
-    )  # fmt: skip
+    small = decrement <= rounding.small_decrement(grain)
+    steady = arrived & before.step.newton & small & (drift < 0.1) & settled
+    stationary = state.exact & step.newton & (steady | (decrement < tactics.decrement))
     trusted = (total(variance * stiffness) < len(start) * eps**-0.5) & (
         grain < rounding.COARSEST_GRAIN
     )
@@ -204,15 +208,9 @@ def _judge(
     escaped = jnp.any(rounding.escaped(state.x, start), axis=0)
     stuck = (idle_steps >= PATIENCE) | ~(state.radius > 0) | escaped
 
-    status = jnp.select(
-        [stationary & trusted, state.steps >= tactics.max_steps, stationary | stuck],
-        [
-            np.int32(Status.CONVERGED),
-            np.int32(Status.MAX_STEPS),
-            np.int32(Status.STALLED),
-        ],
-        np.int32(RUNNING),
-    )
+    status = jnp.where(stationary | stuck, np.int32(Status.STALLED), np.int32(RUNNING))
+    status = jnp.where(state.steps >= tactics.max_steps, np.int32(Status.MAX_STEPS), status)
+    status = jnp.where(stationary & trusted, np.int32(Status.CONVERGED), status)
     return state._replace(status=status, best_gain=best_gain, idle_steps=idle_steps)
 
 

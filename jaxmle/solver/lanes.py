@@ -1,6 +1,7 @@
 """Linear algebra on vectors (p, lanes) and symmetric matrices (p, p, lanes)."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -69,13 +70,10 @@ def _sweep(matrix: Array) -> tuple[Array, Array]:
     rows = np.arange(len(matrix), dtype=np.int32)[:, None]
     smallest = _smallest_pivots(matrix)
 
-    def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def eliminate(k: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
         swept, deficit = state
-        row = lax.dynamic_index_in_dim(swept, k, 0, False, allow_negative_indices=False)
-        pivot, least = (
-            lax.dynamic_index_in_dim(a, k, 0, False, allow_negative_indices=False)
-            for a in (row, smallest)
-        )
+        row = _pick(swept, k)
+        pivot, least = _pick(row, k), _pick(smallest, k)
         row = jnp.where(rows == k, -1, row)
         # The swept part of the row is a direction whose curvature is the pivot.
         lack = (least - pivot) / total(jnp.where(rows <= k, row * row, 0))
@@ -83,8 +81,18 @@ def _sweep(matrix: Array) -> tuple[Array, Array]:
         return swept, jnp.where(deficit == 0, jnp.maximum(lack, 0), deficit)
 
     start = matrix, jnp.zeros(matrix.shape[2:], matrix.dtype)
-    swept, deficit = lax.fori_loop(np.int32(0), np.int32(len(matrix)), eliminate, start)
+    # Written out, the steps vectorise across lanes; as a loop, they compile sooner.
+    if len(matrix) <= LARGEST_UNROLLED and matrix.shape[-1] > 1:
+        swept, deficit = functools.reduce(lambda state, k: eliminate(k, state), range(len(matrix)), start)
+    else:
+        swept, deficit = lax.fori_loop(np.int32(0), np.int32(len(matrix)), eliminate, start)
     return -swept, deficit
+
+
+def _pick(array: Array, k: Any) -> Array:
+    if isinstance(k, int):
+        return lax.index_in_dim(array, k, 0, False)
+    return lax.dynamic_index_in_dim(array, k, 0, False, allow_negative_indices=False)
 
 
 def _cholesky(matrix: Array) -> tuple[Array, Array]:

@@ -20,7 +20,6 @@ from jaxmle.solver.status import Cause, Status
 # Each attempt's first radius, power, and whether it keeps to the exact curvature. They fail on
 # different problems. The second sets out from beside the first one's end, to break a symmetry.
 ATTEMPTS = np.array([(0.5, 0.25, 0), (0.5, 0.25, 0), (0.25, 0.25, 1), (0.1, 0, 0), (1, 0.75, 1)])
-MOST_RESUMPTIONS = 4  # of one attempt, from a higher point that the examination found
 STEPS_PER_ASCENT = 1000
 
 
@@ -146,7 +145,7 @@ def _plan(state: _Campaign, finding: _Finding, origin: Array, tactics: Tactics) 
     searched = state.widths.any()
     search_next = finding.widths.any() & (~searched | gained)
     unsettled = finding.resume | search_next
-    resume = unsettled & (state.resumptions < MOST_RESUMPTIONS)
+    resume = unsettled & (state.resumptions < tactics.resumptions)
     # A point that has a higher one in sight is no maximum of any kind.
     overtaken = finding.resume & ~resume & (new.status <= Status.NOT_IDENTIFIED)
     stalled = new._replace(status=jnp.int32(Status.STALLED), covariance=new.covariance * np.nan)

@@ -27,3 +27,4 @@ class Cause(enum.IntEnum):
     POLE = 2  # NO_MAXIMUM: W grows without limit, and does not level off
     DERIVATIVE = 3  # NOT_FINITE: W is finite, but a derivative is not
     PRECISION = 4  # STALLED: an error is below the spacing of floating-point numbers
+    UNEXAMINED = 5  # STALLED or MAX_STEPS: one of a few stragglers in a large batch, left early

@@ -37,13 +37,16 @@ class _Damping(NamedTuple):
     tries: Array
 
 
-def propose(x: Array, local: Local, unit: Array, radius: Array, box: Box, idle: Array) -> Step:
+def propose(
+    x: Array, local: Local, unit: Array, radius: Array, box: Box, idle: Array, spare: Array | float
+) -> tuple[Step, Array]:
     """The step of length up to `radius`, counted in `unit`s, that gains most in the model.
 
-    No work is spent on `idle` lanes.
+    No work is spent on `idle` lanes, nor on the last `spare` ones to need a higher damping.
+    The second result flags those that were left so.
     """
     score, curvature = local.score * unit, local.curvature * unit[:, None] * unit[None]
-    found = _damp(x, score, curvature, radius, box, idle)
+    found = _damp(x, score, curvature, radius, box, idle, spare)
     step = jnp.where(found.found, found.step, 0)
 
     # A step that leaves the box is either bent along its walls or cut short at the first.
@@ -60,7 +63,7 @@ def propose(x: Array, local: Local, unit: Array, radius: Array, box: Box, idle: 
     arrives = (fractions < 1) & (~prefer_cut | (fractions == fraction))
     target = jnp.where(arrives, jnp.where(step > 0, box.upper, box.lower), x + taken * unit)
 
-    return Step(
+    proposal = Step(
         target=box.clip(target),
         slope=slope,
         bend=bend,
@@ -69,6 +72,7 @@ def propose(x: Array, local: Local, unit: Array, radius: Array, box: Box, idle: 
         inverse=found.inverse * outer(unit),
         held=found.held,
     )
+    return proposal, ~(found.found | idle) & (found.tries < MOST_DAMPINGS)
 
 
 def _measure(step: Array, score: Array, curvature: Array) -> tuple[Array, Array, Array]:
@@ -76,7 +80,7 @@ def _measure(step: Array, score: Array, curvature: Array) -> tuple[Array, Array,
 
 
 def _damp(
-    x: Array, score: Array, curvature: Array, radius: Array, box: Box, idle: Array
+    x: Array, score: Array, curvature: Array, radius: Array, box: Box, idle: Array, spare: Array | float
 ) -> _Damping:
     """Solve (curvature + damping) step = score for the least damping that will do.
 
@@ -126,7 +130,7 @@ def _damp(
         tries=jnp.zeros((), np.int32),
     )
     return lax.while_loop(
-        lambda s: (s.tries == 0) | ((s.tries < MOST_DAMPINGS) & ~jnp.all(s.found | idle)),
+        lambda s: (s.tries == 0) | ((s.tries < MOST_DAMPINGS) & (jnp.sum(~(s.found | idle)) > spare)),
         attempt,
         start,
     )

@@ -1,0 +1,60 @@
+"""The float64 logarithm and power, written so that XLA can vectorise them.
+
+Its own call the C library once per element, which keeps a whole loop from being vectorised.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxmle.likelihood.program import Op
+
+
+@jax.custom_jvp
+def vector_log(x: Array) -> Array:
+    """Right to two units in the last place."""
+    bits = lax.bitcast_convert_type(x, np.int64)
+    exponent = (bits - np.float64(math.sqrt(0.5)).view(np.int64)) >> 52
+    mantissa = lax.bitcast_convert_type(bits - (exponent << 52), np.float64)
+    s = (mantissa - 1) / (mantissa + 1)
+    series = functools.reduce(lambda tail, k: tail * (s * s) + 2 / k, range(19, 0, -2), 2 / 21)
+    result = exponent.astype(np.int32).astype(np.float64) * math.log(2) + s * series
+    return jnp.where(x > 0, jnp.where(x < np.inf, result, x), jnp.where(x == 0, -np.inf, np.nan))
+
+
+@vector_log.defjvp
+def _vector_log_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return vector_log(*primals), tangents[0] / primals[0]
+
+
+def is_vector_log(op: Op) -> bool:
+    rule = op.params.get("jvp_jaxpr_fun")
+    return rule is not None and rule.debug_info.func_name == "_vector_log_rule"
+
+
+@jax.custom_jvp
+def vector_power(base: Array, exponent: Array) -> Array:
+    """Right to about as many units in the last place as the logarithm of the result is large."""
+    size = jnp.exp(jnp.where(exponent == 0, 0, exponent * vector_log(jnp.abs(base))))
+    remainder = exponent - 2 * jnp.floor(exponent / 2)
+    sign = jnp.where(remainder == 0, 1, jnp.where(remainder == 1, -1, np.nan))
+    return jnp.where(base < 0, sign * size, jnp.where(base == 1, 1, size))
+
+
+@functools.partial(vector_power.defjvp, symbolic_zeros=True)
+def _vector_power_rule(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    (base, exponent), power, parts = primals, vector_power(*primals), []
+    if not isinstance(tangents[0], SymbolicZero):
+        parts.append(tangents[0] * (exponent * vector_power(base, jnp.where(exponent == 0, 1, exponent) - 1)))
+    if not isinstance(tangents[1], SymbolicZero):
+        parts.append(tangents[1] * (power * vector_log(jnp.where(base == 0, 1, base))))
+    return power, functools.reduce(jnp.add, parts)
+
+
+REPLACEMENTS = {"log": vector_log, "pow": vector_power}
