@@ -1,5 +1,9 @@
 """Hand a fit's numbers to `display`, which knows nothing of JAX."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -11,7 +15,7 @@ from jaxmle.solver.status import Cause, Status
 
 
 def report(estimates: Estimates) -> Report:
-    if _is_traced(estimates):
+    if is_traced(estimates):
         raise TypeError(
             "A fit has no message under jit, vmap or grad. Return the Fit, and read it outside."
         )
@@ -27,7 +31,7 @@ def report(estimates: Estimates) -> Report:
             }
     return Report(
         names=layout.names,
-        values=solution.x,
+        values=estimates.x,
         errors=solution.errors,
         correlation=estimates.correlation(),
         at_bound=solution.held,
@@ -38,17 +42,18 @@ def report(estimates: Estimates) -> Report:
         status=Status(solution.status.item()).name,
         cause=Cause(solution.cause.item()).name,
         fixed={name: np.asarray(value) for name, value in fixed.items()},
-        expected_information=estimates.information == "fisher",
+        information=estimates.information,
+        bias_removed=estimates.bias is not None,
     )
 
 
-def summarise(estimates: Estimates) -> summary.Summary:
+def summarise(estimates: Estimates, notes: Sequence[str]) -> summary.Summary:
     names = estimates.layout.names
-    if _is_traced(estimates):
+    if is_traced(estimates):
         return summary.Summary(f"A traced fit of {', '.join(names)}", "", [], [])
     if not estimates.shape:
-        return summary.of_fit(report(estimates))
-    solution = jax.tree.map(np.asarray, estimates.solution)
+        return summary.of_fit(report(estimates), notes)
+    solution = jax.tree.map(np.asarray, estimates.solution._replace(x=estimates.x))
     codes, counts = np.unique(solution.status, return_counts=True)
     tally = {
         Status(code).name: count
@@ -57,8 +62,34 @@ def summarise(estimates: Estimates) -> summary.Summary:
     return summary.of_batch(names, tally, solution.x[solution.ok], solution.errors[solution.ok])
 
 
-def _is_traced(estimates: Estimates) -> bool:
+def is_traced(estimates: Estimates) -> bool:
     status = estimates.solution.status
     return isinstance(status, jax.core.Tracer) or not isinstance(
         status, np.ndarray | np.generic | jax.Array
     )
+
+
+def frame(estimates: Estimates) -> Any:
+    """A row per scalar parameter, or for a batch a row per fit."""
+    import pandas
+
+    estimates = jax.tree.map(np.asarray, estimates)
+    layout, solution, shape = estimates.layout, estimates.solution, estimates.shape
+    names = [scalar_name(slot, i) for slot in layout.slots for i in range(math.prod(slot.shape))]
+
+    def scalars(free: np.ndarray, fixed: Any) -> np.ndarray:
+        arrays = layout.unpack(free, fixed if isinstance(fixed, tuple) else [np.array(fixed)] * len(layout.slots))
+        return np.concatenate([array.reshape(math.prod(shape), -1) for array in arrays], axis=1)
+
+    values, errors = scalars(estimates.x, estimates.fixed), scalars(solution.errors, 0.0)
+    if not shape:
+        fixed, held = [name not in layout.names for name in names], scalars(solution.held, False)
+        columns = {"value": values[0], "error": errors[0], "at_bound": held[0], "fixed": fixed}
+        return pandas.DataFrame(columns, index=pandas.Index(names, name="name"))
+    columns = {}
+    for name, value, error in zip(names, values.T, errors.T, strict=True):
+        columns |= {name: value, f"{name}_error": error}
+    status = pandas.Categorical.from_codes(solution.status.ravel(), [status.name for status in Status])
+    outcome = {"loglik": solution.loglik.ravel(), "ok": solution.ok.ravel(), "status": status, "steps": solution.steps.ravel()}
+    # A parameter may have one of these names, and keeps it.
+    return pandas.DataFrame(columns | {f"fit_{k}" if k in columns else k: v for k, v in outcome.items()})

@@ -103,6 +103,12 @@ def _not_finite(report: Report) -> str:
 
 
 def _stalled(report: Report) -> str:
+    if report.cause == "INTEGRAL":
+        return (
+            "The normalising integral of a Density is not accurate at these values: a finer rule "
+            "gives another result, as with a peak far narrower than the range. Narrow the range, "
+            "or give Density(..., points=[...]) with places on and around the peak."
+        )
     if report.cause == "PRECISION":
         return (
             f"The error of {_culprits(report)} is too small for {report.values.dtype} to resolve. If the model "

@@ -1,4 +1,4 @@
-"""Figures of profiles and regions. Matplotlib is imported on first use."""
+"""Figures of profiles and regions."""
 
 import math
 import textwrap
@@ -7,13 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-INK = "#1f4e79"
-GUIDE = "0.35"
-SHADE = 0.16
+from jaxmle.display.style import (
+    GUIDE,
+    INK,
+    SHADE,
+    Key,
+    add_legend,
+    grid_of_axes,
+    label_axes,
+    one_axes,
+)
+
 STYLES: tuple[Any, ...] = ("-", "--", "-.", ":")
 PROFILE_LEVELS = (-0.5, -2.0)
-
-Key = list[tuple[Any, ...]]  # the entries of a legend: a handle and a label
 
 
 class Curve(NamedTuple):
@@ -36,33 +42,24 @@ class Region(NamedTuple):
 
 
 def profile(ax: Any, curve: Curve, relative: bool) -> Any:
-    ax = _axes(ax)
-    _legend(ax, _draw_curve(ax, curve, relative), loc="upper center", headroom=3)
+    ax = one_axes(ax)
+    add_legend(ax, _draw_curve(ax, curve, relative), loc="upper center", headroom=3)
     return ax
 
 
 def contour(ax: Any, region: Region, legend: bool) -> Any:
-    ax = _axes(ax)
+    ax = one_axes(ax)
     key = _draw_region(ax, region)
     key += [_remark(note) for note in region.notes]
     if legend:
-        _legend(ax, key, loc="upper left", headroom=sum(label.count("\n") + 1 for _, label in key))
+        add_legend(ax, key, loc="upper left", headroom=sum(label.count("\n") + 1 for _, label in key))
     return ax
 
 
 def corner(axes: Any, curves: Sequence[Curve], regions: Mapping[tuple[int, int], Region]) -> Any:
     """Profiles on the diagonal and `regions[row, column]` below it. Returns the figure."""
     count = len(curves)
-    if axes is None:
-        import matplotlib.pyplot as plt
-
-        side = max(2.0 * count, 6.4)
-        _, axes = plt.subplots(
-            count, count, figsize=(side, side), layout="constrained", squeeze=False
-        )
-    axes = np.atleast_2d(axes)
-    if axes.shape != (count, count):
-        raise ValueError(f"`ax` must be a {count} × {count} array of axes; got shape {axes.shape}.")
+    axes = grid_of_axes(axes, (count, count), (max(2.0 * count, 6.4),) * 2)
 
     key: dict[str, Any] = {}
     for row, column in np.ndindex(count, count):
@@ -73,6 +70,9 @@ def corner(axes: Any, curves: Sequence[Curve], regions: Mapping[tuple[int, int],
         if column == row:
             entries = _draw_curve(ax, curves[row], relative=False)
             ax.yaxis.set(ticks_position="right", label_position="right")
+            # Only the last of these labels has no panel to its right to push away.
+            for part in (ax.yaxis, ax.yaxis.label):
+                part.set_in_layout(row == count - 1)
         else:
             entries = _draw_region(ax, regions[row, column])
             entries += map(_remark, regions[row, column].notes)
@@ -85,8 +85,9 @@ def corner(axes: Any, curves: Sequence[Curve], regions: Mapping[tuple[int, int],
         ax.xaxis.label.set_visible(row == count - 1)
         ax.tick_params(labelbottom=row == count - 1, labelsize="small")
         ax.locator_params(nbins=4)
-    entries = [(handle, textwrap.fill(label, 36)) for label, handle in key.items()]
-    _legend(axes[0, -1], entries, loc="upper right").set_in_layout(False)
+        ax.xaxis.labelpad = 14  # below any common power of ten
+    entries = [(handle, textwrap.fill(label, 44 if count > 2 else 30)) for label, handle in key.items()]
+    add_legend(axes[0, -1], entries, loc="upper right").set_in_layout(False)
     return axes[0, 0].figure
 
 
@@ -112,7 +113,7 @@ def _draw_curve(ax: Any, curve: Curve, relative: bool) -> Key:
     ax.set_ylim(
         (0, 1.05 * math.exp(min(highest, 100))) if relative else (lowest, highest - 0.05 * lowest)
     )
-    _label(ax, curve.name, "relative likelihood" if relative else "ΔW")
+    label_axes(ax, curve.name, "relative likelihood" if relative else "ΔW")
     return key
 
 
@@ -136,7 +137,7 @@ def _draw_region(ax: Any, region: Region) -> Key:
             (*ax.plot(*region.masked.T, "x", color="0.6", markersize=2.5), "masked: W is unknown")
         )
     ax.axis(region.limits)
-    _label(ax, *region.names)
+    label_axes(ax, *region.names)
     return key
 
 
@@ -154,27 +155,3 @@ def _remark(text: str) -> tuple[Any, str]:
     from matplotlib.lines import Line2D
 
     return Line2D([], [], linestyle="none"), textwrap.fill(text, 60)
-
-
-def _axes(ax: Any) -> Any:
-    if ax is not None:
-        return ax
-    import matplotlib.pyplot as plt
-
-    return plt.subplots(figsize=(5.4, 4.4), layout="constrained")[1]
-
-
-def _label(ax: Any, x: str, y: str) -> None:
-    # Names are the user's text, never TeX.
-    ax.set_xlabel(x, parse_math=False, usetex=False)
-    ax.set_ylabel(y, parse_math=False, usetex=False)
-
-
-def _legend(ax: Any, key: Key, loc: str, headroom: int = 0) -> Any:
-    """`headroom` is the number of lines of text to make room for above the data."""
-    low, high = ax.get_ylim()
-    ax.set_ylim(low, high + (high - low) * 0.075 * headroom)
-    legend = ax.legend(*zip(*key, strict=True), loc=loc, frameon=False, fontsize="small")
-    for text in legend.get_texts():
-        text.set(parse_math=False, usetex=False)
-    return legend

@@ -20,4 +20,5 @@ class Report(NamedTuple):
     status: str
     cause: str
     fixed: dict[str, np.ndarray]
-    expected_information: bool
+    information: str  # the kind of covariance
+    bias_removed: bool

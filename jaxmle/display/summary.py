@@ -1,5 +1,6 @@
 """A fit or a batch as text, and as HTML for notebooks."""
 
+import abc
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from jaxmle.display.rounding import with_error
 MOST_ROWS = 40
 LARGEST_MATRIX = 8  # parameters; beyond that, only the strongest correlations are listed
 
+_INFORMATION = {"hessian": "", "fisher": ", errors from expected information", "sandwich": ", sandwich errors"}
+
 Table = list[list[str]]
 
 
@@ -21,10 +24,24 @@ class Summary(NamedTuple):
     remark: str
     estimates: Table  # name, estimate, remark
     matrix: Table  # with a header row and a header column
+    notes: tuple[str, ...] = ()
 
 
-def of_fit(report: Report) -> Summary:
-    information = ", errors from expected information" if report.expected_information else ""
+class Printable(abc.ABC):
+    """A result that prints as text, and as HTML in a notebook."""
+
+    @abc.abstractmethod
+    def _summary(self) -> Summary: ...
+
+    def __repr__(self) -> str:
+        return text(self._summary())
+
+    def _repr_html_(self) -> str:
+        return html(self._summary())
+
+
+def of_fit(report: Report, notes: Sequence[str]) -> Summary:
+    information = _INFORMATION[report.information] + ", bias removed" * report.bias_removed
     held = ", ".join(name for name, flag in zip(report.names, report.at_bound, strict=True) if flag)
     rows = [
         [name, f"{value:.6g}", "on its bound"] if at_bound
@@ -41,6 +58,7 @@ def of_fit(report: Report) -> Summary:
         "" if report.status == "CONVERGED" else message(report),
         rows,
         _correlations(report.names, report.correlation),
+        tuple(notes),
     )
 
 
@@ -77,7 +95,7 @@ def text(summary: Summary) -> str:
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
             for row in summary.matrix
         ]
-    return "\n".join(lines)
+    return "\n".join([*lines, "", *summary.notes] if summary.notes else lines)
 
 
 def html(summary: Summary) -> str:
@@ -93,10 +111,11 @@ def html(summary: Summary) -> str:
         return "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>" if rows else ""
 
     remark = f"<p>{escape(summary.remark)}</p>" if summary.remark else ""
+    notes = "".join(f"<p>{escape(note)}</p>" for note in summary.notes)
     # The classes keep a notebook's MathJax from reading dollar signs in names.
     return (
         f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(summary.headline)}</b></p>{remark}'
-        f"{table(summary.estimates, False)}{table(summary.matrix, True)}</div>"
+        f"{table(summary.estimates, False)}{table(summary.matrix, True)}{notes}</div>"
     )
 
 

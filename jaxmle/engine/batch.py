@@ -149,7 +149,7 @@ def call(problem: Problem, function: Callable[..., Any], *arrays: Any) -> Any:
 
 def call_each(problem: Problem, function: Callable[..., Any], *arrays: Any) -> Any:
     """`call` for each row of the arrays. In a batch, row i uses the data of fit i."""
-    width = min(width_for(problem, derivatives=False), 256) * len(problem.settings.devices or [None])
+    width = min(width_for(problem, derivatives=False), 2048) * len(problem.settings.devices or [None])
     results: dict[int, Any] = {}
 
     def run(index: np.ndarray) -> None:

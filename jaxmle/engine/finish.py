@@ -10,8 +10,9 @@ from jax import Array
 from jaxmle.likelihood import information
 from jaxmle.likelihood.surface import Surface
 from jaxmle.solver.lanes import inverse_of
-from jaxmle.solver.records import Local, Maximum, Objective
-from jaxmle.solver.status import Status
+from jaxmle.solver.maximise import plain_basis
+from jaxmle.solver.records import Local, Maximum, Objective, choose
+from jaxmle.solver.status import Cause, Status
 
 
 class Normalised(NamedTuple):
@@ -46,9 +47,11 @@ def finish(surface: Surface, end: Maximum, controls: Array, kind: str, basis: Ar
         )  # fmt: skip
     if kind != "hessian":
         if basis is None:
-            basis = jnp.diag(jnp.where(end.held, 0, 1).astype(end.x.dtype))
+            basis = plain_basis(end.held, end.covariance)
         matrix = covariance(surface, end.x, basis, kind)
         end = end._replace(covariance=jnp.where(jnp.isnan(end.covariance), np.nan, matrix))
+    if likelihood.program.errors:
+        end = _unless_inaccurate(surface, end)
     return _mirrored(end, likelihood.even, controls) if likelihood.even.any() else end
 
 
@@ -71,6 +74,16 @@ def evaluated(surface: Surface, x: Array) -> Maximum:
     value, matrix, zero = surface.value(x), jnp.outer(x, x), jnp.zeros((), np.int32)
     status = jnp.where(jnp.isfinite(value), Status.CONVERGED.value, Status.NOT_FINITE.value)
     return Maximum(x, value, x, matrix, matrix, x > 0, status, zero, x, zero)
+
+
+def _unless_inaccurate(surface: Surface, end: Maximum) -> Maximum:
+    errors = surface.likelihood.program.errors
+    values, allowed = surface.evaluate(end.x, errors), 10 * jnp.finfo(end.x.dtype).eps ** 0.5
+    wrong = jnp.isfinite(end.value) & ~(sum(values[v].max() for v in errors) < allowed)
+    failed = end._replace(
+        status=np.int32(Status.STALLED), cause=np.int32(Cause.INTEGRAL), covariance=end.covariance * np.nan
+    )
+    return choose(wrong, failed, end)
 
 
 def _mirrored(end: Maximum, even: np.ndarray, controls: Array) -> Maximum:

@@ -1,58 +1,69 @@
 """Derivatives of a solution, from the implicit function theorem and not through the steps."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmle.engine import finish
+from jaxmle.engine.programs import Inputs, Programs
 from jaxmle.engine.solution import Solution
-from jaxmle.likelihood.surface import Surface
+from jaxmle.solver.lanes import inverse_of
+from jaxmle.solver.status import Status
 
 
-def connect(programs, inputs, solution: Solution, lower: Array, upper: Array) -> Solution:
-    surface, observed = programs.surface(inputs), programs.covariance == "hessian"
-    """The same numbers, now differentiable in the surface's inputs and in the bounds."""
-    found = solution.x
+def connect(
+    programs: Programs, inputs: Inputs, solution: Solution, basis: Array, lower: Array, upper: Array
+) -> Solution:
+    """The same numbers, now differentiable in the inputs and in the bounds.
+
+    The maximum moves along the columns of `basis`, and a parameter on a bound follows it.
+    """
+    found, unused = solution.x, jnp.all(basis == 0, axis=0)
+    inputs, lower, upper = cut_unless(solution.status <= Status.NOT_IDENTIFIED.value, (inputs, lower, upper))
+    surface = programs.surface(inputs)
     if not len(found):
-        return solution._replace(loglik=surface.value(found))
-    variances = jnp.diag(solution.covariance)
-    smooth = ~solution.held & (variances > 0)
-    unit = jnp.sqrt(jnp.where(smooth, variances, 1))
-    both = smooth[:, None] & smooth
+        return solution._replace(loglik=moving_like(solution.loglik, surface.value(found)))
+    bound = jnp.where(found - lower < upper - found, lower, upper)
+    centre = moving_like(found, jnp.where(solution.held, bound, 0))
 
-    def balance(x: Array) -> Array:
-        """Zero at the solution: a score, the distance to a bound, or else the distance moved."""
-        rest = jnp.where(
-            solution.held, jnp.where(found - lower < upper - found, lower, upper), found
-        )
-        return jnp.where(smooth, surface.expand(x, True).score * unit, (rest - x) / unit)
+    def balance(z: Array) -> Array:
+        return jnp.where(unused, -z, surface.expand_along(centre + basis @ z, basis).score)
 
     def solve_linear(linear: Callable[[Array], Array], right: Array) -> Array:
-        return unit * jnp.linalg.solve(jax.vmap(linear, out_axes=1)(jnp.diag(unit)), right)
+        curvature = -jax.vmap(linear)(jnp.eye(len(right), dtype=right.dtype))
+        return -inverse_of(curvature, unused)[0] @ right
 
-    x = lax.custom_root(balance, found, lambda _, guess: guess, solve_linear)
-    local = surface.expand(x, True)
-    information = local.curvature if observed else surface.expand(x, False).curvature
-    scale = jnp.outer(unit, unit)
-    inverse = jnp.linalg.inv(jnp.where(both, information * scale, jnp.eye(len(x), dtype=x.dtype)))
+    x = centre + basis @ lax.custom_root(balance, jnp.zeros_like(found), lambda _, z: z, solve_linear)
+    local, covariance = surface.expand(x, True), finish.covariance(surface, x, basis, programs.covariance)
+    meaningful = ~jnp.isnan(solution.covariance) & ~solution.held & ~solution.held[:, None]
     return solution._replace(
         x=x,
-        loglik=_moving_like(solution.loglik, local.value),
-        score=_moving_like(solution.score, local.score),
-        hessian=_moving_like(solution.hessian, -local.curvature),
-        covariance=_moving_like(solution.covariance, jnp.where(both, inverse * scale, 0)),
+        loglik=moving_like(solution.loglik, surface.value(x)),
+        score=moving_like(solution.score, local.score),
+        hessian=moving_like(solution.hessian, -local.curvature),
+        covariance=moving_like(solution.covariance, jnp.where(meaningful, covariance, 0)),
     )
 
 
+def cut_unless(condition: Array, tree: Any) -> Any:
+    """The same values. Where the condition fails no derivative passes, not even a NaN."""
+
+    def cut(array: Any) -> Any:
+        real = jnp.issubdtype(array.dtype, jnp.inexact)
+        return jnp.where(condition, array, lax.stop_gradient(array)) if real else array
+
+    return jax.tree.map(cut, tree)
+
+
 @jax.custom_jvp
-def _moving_like(value: Array, other: Array) -> Array:
+def moving_like(value: Array, other: Array) -> Array:
     """The solver's own, more careful value, with the derivatives of a recomputed one."""
     return value
 
 
-@_moving_like.defjvp
-def _moving_like_rule(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    return _moving_like(*primals), tangents[1]
+@moving_like.defjvp
+def _moving_like_rule(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return moving_like(*primals), tangents[1]

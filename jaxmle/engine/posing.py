@@ -1,7 +1,5 @@
 """Pose a problem from what a user passed, or from an earlier problem and new numbers."""
 
-import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,87 +7,20 @@ import jax
 import numpy as np
 
 from jaxmle.engine import precision
+from jaxmle.engine.draft import Draft, draft_of
 from jaxmle.engine.problem import Problem, Settings
 from jaxmle.engine.programs import programs_for
 from jaxmle.likelihood import binding, checks
-from jaxmle.likelihood.binding import Argument, Entry
+from jaxmle.likelihood.binding import Entry
 from jaxmle.likelihood.bounds import (
     Limits,
     check_box,
-    locate,
     pack_bounds,
     read_bounds,
-    with_element,
 )
 from jaxmle.likelihood.columns import Each, Numeric, column_names, numeric, owned
 from jaxmle.likelihood.layout import array_module
 from jaxmle.likelihood.tracing import Form, Slot, Traced, trace
-
-
-@dataclasses.dataclass
-class _Draft:
-    """A problem being put together. `held` has the fixed flat positions of each array, by label."""
-
-    settings: Settings
-    parameters: dict[str, Argument]
-    data: dict[str, Argument]
-    held: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-
-    def arguments(self) -> list[list[Argument]]:
-        return [
-            [group[name] for name in self.settings.model.ordered(group)]
-            for group in (self.parameters, self.data)
-        ]
-
-    def entries(self) -> list[Entry]:
-        return [
-            entry for group in self.arguments() for argument in group for entry in argument.entries
-        ]
-
-    def slots(self) -> list[Slot]:
-        return [
-            Slot(a.name, e.label, e.shape, e.value.dtype, Form.FLOAT)
-            for a in self.arguments()[0]
-            for e in a.entries
-        ]
-
-    def free(self, slot: Slot) -> Sequence[int]:
-        held = self.held.get(slot.label)
-        if held is None or not held.any():
-            return range(math.prod(slot.shape))
-        return tuple(np.flatnonzero(~held).tolist())
-
-    def fix(self, name: str, value: Any) -> None:
-        """Hold a parameter, or a part of one, at a value. None sets it free."""
-        if value is not None:
-            self.assign(name, value, "fixed")
-        slots = self.slots()
-        for i, position in locate(name, slots, "fixed"):
-            held = self.held.get(slots[i].label)
-            if held is None or position is None:
-                held = self.held[slots[i].label] = np.zeros(slots[i].shape, bool)
-            held.flat[slice(None) if position is None else position] = value is not None
-
-    def assign(self, name: str, value: Any, source: str) -> None:
-        if name in self.settings.model.ordered([name]) and str(name).isidentifier():
-            binding.refuse_twice(name, self.data, source)
-            self.parameters[name] = binding.parameter(name, value, source)
-            return
-        slots = self.slots()
-        places, given = locate(name, slots, source), binding.parameter(name, value, source).entries
-        if len(places) != len(given):
-            raise ValueError(
-                f"`{source}` entry {name!r} has {len(given)} arrays, but the parameter has {len(places)}."
-            )
-        for (i, position), new in zip(places, given, strict=True):
-            slot, argument = slots[i], self.parameters[slots[i].name]
-            if new.shape != (slot.shape if position is None else ()):
-                raise ValueError(f"`{source}` entry {name!r} has the wrong shape, {new.shape}.")
-            entries = [
-                _updated(old, slot, position, new) if old.label == slot.label else old
-                for old in argument.entries
-            ]
-            self.parameters[slot.name] = argument._replace(entries=tuple(entries))
 
 
 def pose(settings: Settings, data: Any, start: Any, fixed: Any, bounds: Any) -> Problem:
@@ -100,7 +31,7 @@ def pose(settings: Settings, data: Any, start: Any, fixed: Any, bounds: Any) -> 
     }
     with precision.scope(settings.dtype):
         parameters, columns = binding.bind(settings.model, data, start, whole)
-        draft = _Draft(settings, {a.name: a for a in parameters}, {a.name: a for a in columns})
+        draft = Draft(settings, {a.name: a for a in parameters}, {a.name: a for a in columns})
         draft.held = {
             e.label: np.ones(e.shape, bool)
             for name in whole
@@ -108,7 +39,7 @@ def pose(settings: Settings, data: Any, start: Any, fixed: Any, bounds: Any) -> 
         }
         for name in fixed.keys() - whole.keys():
             draft.fix(name, fixed[name])
-        return _finish(draft, read_bounds(binding.mapping(bounds, "bounds"), draft.slots()), None)
+        return finish_draft(draft, read_bounds(binding.mapping(bounds, "bounds"), draft.slots()), None)
 
 
 def repose(problem: Problem, x: Numeric, data: Any, start: Any, fixed: Any) -> Problem:
@@ -117,10 +48,10 @@ def repose(problem: Problem, x: Numeric, data: Any, start: Any, fixed: Any) -> P
         problem = problem._replace(
             settings=problem.settings._replace(dtype=precision.working_dtype())
         )
-    elif start is None and fixed is None and (inputs := _swapped(problem, data)):
+    elif start is None and fixed is None and not problem.settings.batch and (inputs := _swapped(problem, data)):
         return problem._replace(inputs=inputs, start=x)
     with precision.scope(problem.settings.dtype):
-        draft = _draft_of(problem, x)
+        draft = draft_of(problem, x)
         changes = binding.mapping(fixed, "fixed")
         if fixed is not None and not changes:
             draft.held.clear()
@@ -135,10 +66,10 @@ def repose(problem: Problem, x: Numeric, data: Any, start: Any, fixed: Any) -> P
         for name in _column_updates(problem, data):
             binding.refuse_twice(name, draft.parameters, "start")
             draft.data[name] = binding.column(name, _as_before(problem, name, data[name]))
-        return _finish(draft, problem.limits, problem)
+        return finish_draft(draft, problem.limits, problem)
 
 
-def _finish(draft: _Draft, limits: Limits, earlier: Problem | None) -> Problem:
+def finish_draft(draft: Draft, limits: Limits, earlier: Problem | None) -> Problem:
     settings, entries = draft.settings, draft.entries()
     count = _count_fits(draft, limits)
     free = tuple(map(draft.free, draft.slots()))
@@ -191,7 +122,7 @@ def _input(entry: Entry, slot: Slot) -> Numeric:
     return owned(entry.value, entry.value.dtype if keep else slot.dtype)
 
 
-def _count_fits(draft: _Draft, limits: Limits) -> int | None:
+def _count_fits(draft: Draft, limits: Limits) -> int | None:
     counts = {entry.label: len(entry.value) for entry in draft.entries() if entry.per_fit}
     for slot in draft.slots():
         counts |= {
@@ -219,24 +150,16 @@ def _names_a_part(name: Any) -> bool:
     return any(mark in str(name) for mark in "[.")
 
 
-def _updated(old: Entry, slot: Slot, position: int | None, new: Entry) -> Entry:
-    if position is None:
-        return new._replace(label=old.label)
-    return Entry(
-        old.label, with_element(old.value, slot, position, new.value), old.per_fit or new.per_fit
-    )
-
-
 def _swapped(problem: Problem, data: Any) -> tuple[Any, ...] | None:
     """The hot path: the inputs with new columns of a single fit, if they are like the old."""
     if data is None:
         return problem.inputs
     columns = problem.likelihood.traced.plain_columns
-    if problem.fits is not None or type(data) is not dict or not data.keys() <= columns.keys():
+    if type(data) is not dict or not data.keys() <= columns.keys():
         return None
     inputs = list(problem.inputs)
     for name, value in data.items():
-        if not isinstance(value, np.ndarray | list):
+        if not isinstance(value, np.ndarray | list) or name in binding.FACTORS:
             return None
         array, old = numeric(value, f"`data` entry {name!r}"), inputs[columns[name]]
         if array.shape != old.shape or array.dtype.kind == "c" or isinstance(array, jax.Array):
@@ -245,37 +168,7 @@ def _swapped(problem: Problem, data: Any) -> tuple[Any, ...] | None:
     return tuple(inputs)
 
 
-def _draft_of(problem: Problem, x: Numeric) -> _Draft:
-    traced, layout = problem.likelihood.traced, problem.layout
-    values = [
-        old if not len(free) else new
-        for old, new, free in zip(
-            problem.fixed, layout.unpack(x, problem.fixed), layout.free, strict=True
-        )
-    ]
-    values += problem.inputs[len(values) : len(traced.slots)]
-    entries = [
-        Entry(s.label, v, v.ndim > len(s.shape)) for s, v in zip(traced.slots, values, strict=True)
-    ]
-    parameters, data = [
-        {
-            name: Argument(
-                name,
-                structure,
-                tuple(e for e, s in zip(entries, traced.slots, strict=True) if s.name == name),
-            )
-            for name, structure in group
-        }
-        for group in (traced.parameters, traced.data)
-    ]
-    draft = _Draft(problem.settings, parameters, data)
-    for slot, free, _ in layout.spans():
-        draft.held[slot.label] = np.ones(slot.shape, bool)
-        draft.held[slot.label].flat[list(free)] = False
-    return draft
-
-
-def _restore_held(draft: _Draft, before: Mapping[str, Entry]) -> None:
+def _restore_held(draft: Draft, before: Mapping[str, Entry]) -> None:
     """What is fixed wins over a new start."""
 
     def restored(new: Entry) -> Entry:
@@ -317,7 +210,7 @@ def _as_before(problem: Problem, name: str, value: Any) -> Any:
     return Each(value) if np.ndim(value) == problem.inputs[position].ndim else value
 
 
-def _still_fits(draft: _Draft, free: Sequence[Sequence[int]], earlier: Problem) -> bool:
+def _still_fits(draft: Draft, free: Sequence[Sequence[int]], earlier: Problem) -> bool:
     """Whether the earlier trace is a trace of this draft too."""
     traced: Traced = earlier.likelihood.traced
     structures = [tuple((a.name, a.structure) for a in group) for group in draft.arguments()]

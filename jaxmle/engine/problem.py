@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmle.engine.placement import Devices
-from jaxmle.engine.programs import Programs
-from jaxmle.likelihood.binding import Signature
+from jaxmle.engine.programs import Programs, programs_for
+from jaxmle.likelihood.binding import FACTORS, Signature
 from jaxmle.likelihood.bounds import Limits
-from jaxmle.likelihood.columns import Numeric
+from jaxmle.likelihood.columns import Each, Numeric
 from jaxmle.likelihood.layout import Layout
 from jaxmle.likelihood.likelihood import Likelihood
 
@@ -47,6 +47,30 @@ class Problem(NamedTuple):
     @property
     def fixed(self) -> tuple[Any, ...]:
         return self.inputs[: len(self.layout.slots)]
+
+    def with_covariance(self, kind: str) -> "Problem":
+        settings = self.settings
+        if kind == settings.covariance:
+            return self
+        programs = programs_for(self.likelihood.traced, self.layout.free, kind, settings.devices, settings.batch)
+        return self._replace(settings=settings._replace(covariance=kind), programs=programs)
+
+    def observations(self) -> Any:
+        likelihood, count = self.likelihood, self.likelihood.observations
+        for term in likelihood.terms if likelihood.repeated else ():
+            if (i := likelihood.input_of(term.frequency)) is not None:
+                given = self.inputs[i]
+                mean = given.mean(axis=tuple(range(self.per_fit[i], given.ndim)))
+                count = count + term.observations * (mean - 1)
+        return count
+
+    def factors(self) -> dict[str, Any]:
+        """The weights and the frequencies, as entries of the data."""
+        traced, found = self.likelihood.traced, {}
+        for name, structure in (entry for entry in traced.data if entry[0] in FACTORS):
+            triples = zip(traced.slots, self.inputs, self.per_fit, strict=False)
+            found[name] = structure.unflatten([Each(a) if own else a for s, a, own in triples if s.name == name])
+        return found
 
     def inputs_of(self, index: Any) -> tuple[Any, ...]:
         return tuple(

@@ -42,7 +42,7 @@ class Programs:
         self.ascent = jit(self.ascend_one, compiler_options=compiler.for_one_fit(likelihood))
         self.ascents = jit(self._spread_ascents, static_argnums=0, compiler_options=blocks)
         self.values = jit(self._values, static_argnums=0, compiler_options=blocks)
-        self.thorough = jit(self.maximise_one, compiler_options=rare)
+        self.thorough = jit(lambda *given: self.maximise_one(*given)[0], compiler_options=rare)
         # These two take a function of a surface and of arrays.
         self.call = jit(self.call_one, static_argnums=0, compiler_options=rare)
         self.calls = jit(self._calls, static_argnums=(0, 1), compiler_options=compiler.WIDE)
@@ -66,12 +66,14 @@ class Programs:
         end = ascend_alone(Normalised.of(surface), start, Box(*ends), Tactics(*tactics))
         return to_row(self._finish(surface, end, controls))
 
-    def maximise_one(self, inputs: Inputs, controls: Array, tactics: Array) -> Array:
+    def maximise_one(self, inputs: Inputs, controls: Array, tactics: Array) -> tuple[Array, Array]:
+        """Also returns the basis along which the curvature is well conditioned."""
         surface, (start, *ends) = self.surface(inputs), controls
         if not len(start):
-            return to_row(evaluated(surface, start))
+            return to_row(evaluated(surface, start)), jnp.diag(start)
         end, basis = maximise(Normalised.of(surface), start, Box(*ends), Tactics(*tactics))
-        return to_row(self._finish(surface, end, controls, basis))
+        finished = self._finish(surface, end, controls, basis)
+        return to_row(finished), basis * jnp.where(finished.x == end.x, 1, -1)[:, None]
 
     def ascend_many(self, per_fit: PerFit, inputs: Inputs, controls: Array, tactics: Array) -> Array:
         """Here the lanes are the first axis of `controls`."""

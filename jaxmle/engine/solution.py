@@ -73,6 +73,10 @@ def from_rows(rows: Any, size: int) -> Solution:
     )  # fmt: skip
 
 
+def direction_in_row(size: int) -> slice:
+    return _parts(size)[2]
+
+
 @functools.cache
 def _parts(size: int) -> list[slice]:
     starts = [VECTORS + i * size for i in range(5)]

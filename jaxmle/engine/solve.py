@@ -6,13 +6,15 @@ import jax
 import numpy as np
 
 from jaxmle.engine import batch, placement, precision
+from jaxmle.engine.approach import approached
 from jaxmle.engine.compiler import FEWEST_TUNED
 from jaxmle.engine.effort import Effort, is_conclusive
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.resident import solve_resident
-from jaxmle.engine.solution import CAUSE, STATUS, Solution, from_rows
+from jaxmle.engine.solution import CAUSE, STATUS, Solution, direction_in_row, from_rows
 from jaxmle.engine.traced import solve_traced
-from jaxmle.likelihood import checks
+from jaxmle.likelihood import checks, derivatives
+from jaxmle.likelihood.surface import Surface
 from jaxmle.solver.status import Cause, Status
 
 MOST_POLLS = 1000
@@ -20,13 +22,32 @@ WORST_OK = Status.AT_BOUND.value
 _give_way = getattr(os, "sched_yield", lambda: None)  # in case the fit waits for this core
 
 
+class _Explainer:
+    """Adds the cure to an error that a model raised at run time."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and "callback" in str(error).lower():
+            raise ValueError(
+                "The model raised an error at a trial point. Have it return NaN there, and the fit "
+                "will step back: in diffrax, pass throw=False, and make the result NaN unless the "
+                "solver succeeded. The model's own error is shown above."
+            ) from error
+
+
+_explaining_failures = _Explainer()
+
+
 def solve(problem: Problem, warm: bool = False) -> Solution:
     """`warm` says that the start is probably near the maximum."""
-    effort = Effort.of(problem, warm)
+    effort, problem = Effort.of(problem, warm), approached(problem)
     if precision.under_transform():
         return solve_traced(problem, effort)
     if problem.fits is None:
-        return _solve_single(problem, effort)
+        with _explaining_failures:
+            return _solve_single(problem, effort)
     settings, own = problem.settings, zip(problem.inputs, problem.per_fit, strict=True)
     on_device = any(flag and isinstance(array, jax.Array) for array, flag in own)
     if on_device and settings.devices is None and not placement.is_cpu(None):
@@ -35,7 +56,8 @@ def solve(problem: Problem, warm: bool = False) -> Solution:
     start, lower, upper = (
         np.broadcast_to(a, shape) for a in (problem.start, problem.lower, problem.upper)
     )
-    solution = batch.solve_many(problem, start, lower, upper, effort, progress=settings.progress)
+    with _explaining_failures:
+        solution = batch.solve_many(problem, start, lower, upper, effort, progress=settings.progress)
     with precision.scope(settings.dtype):
         return jax.device_put(solution) if on_device else solution
 
@@ -58,5 +80,19 @@ def _solve_single(problem: Problem, effort: Effort) -> Solution:
             if (row[STATUS], row[CAUSE]) == (Status.NOT_FINITE, Cause.PLAIN):
                 raise checks.explain_start(problem.likelihood, problem.inputs, problem.start)
             if not is_conclusive(row, effort):
-                row = np.asarray(programs.thorough(inputs, controls, effort.thorough(settings.dtype)))
+                row = np.array(programs.thorough(inputs, controls, effort.thorough(settings.dtype)))
+                _narrow_culprits(problem, row)
     return from_rows(row, controls.shape[1])
+
+
+def _narrow_culprits(problem: Problem, row: np.ndarray) -> None:
+    """In forward mode one NaN spreads to every parameter; the reverse gradient tells whose it is."""
+    if row[CAUSE] == Cause.DERIVATIVE.value and not problem.likelihood.fused:
+        solution = from_rows(row.copy(), problem.layout.size)
+        broken = ~np.isfinite(batch.call(problem, _gradient, solution.x))
+        if broken.any():
+            row[direction_in_row(problem.layout.size)] = broken
+
+
+def _gradient(surface: Surface, x: jax.Array) -> jax.Array:
+    return derivatives.gradient(surface.value, x)

@@ -1,6 +1,7 @@
 """Solve under `jit`, `vmap` or `grad`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,30 +15,30 @@ from jaxmle.engine.effort import Effort
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.programs import Inputs, PerFit, Programs
 from jaxmle.engine.solution import CAUSE, STATUS, Solution, from_rows
+from jaxmle.solver.maximise import plain_basis
 from jaxmle.solver.status import Cause, Status
 
 
 def solve_traced(problem: Problem, effort: Effort) -> Solution:
-    dtype = problem.settings.dtype
-    controls = jnp.stack(jnp.broadcast_arrays(problem.start, problem.lower, problem.upper), axis=-2)
-    program = differentiable(problem.programs)
+    return for_each_fit(problem, _solve, effort.thorough(problem.settings.dtype))
+
+
+def for_each_fit(problem: Problem, function: Callable[..., Any], tactics: Any, *own: Any) -> Any:
+    """`function(programs, inputs, controls, tactics, *own)`, over the fits if it is a batch."""
+    programs, ends = problem.programs, (problem.start, problem.lower, problem.upper)
+    controls = jnp.stack(jnp.broadcast_arrays(*ends), axis=-2).astype(problem.settings.dtype)
+    program = programs.nestable.setdefault(function, jax.jit(functools.partial(function, programs)))
     if problem.fits is not None:
-        axes = tuple(0 if own else None for own in problem.per_fit), 0 if controls.ndim > 2 else None, None
-        program = jax.vmap(program, axes, axis_size=problem.fits)
-    return program(problem.inputs, controls.astype(dtype), effort.thorough(dtype))
+        axes = tuple(0 if flag else None for flag in problem.per_fit), 0 if controls.ndim > 2 else None
+        program = jax.vmap(program, (*axes, None, *[0] * len(own)), axis_size=problem.fits)
+    return program(problem.inputs, controls, tactics, *own)
 
 
-def differentiable(programs: Programs) -> Any:
-    """(inputs, controls, tactics) -> a solution that has derivatives."""
-
-    def solve(inputs: Inputs, controls: Array, tactics: Array) -> Solution:
-        start, lower, upper = controls
-        inside = jnp.stack([jnp.clip(start, lower, upper), lower, upper])
-        row = _solver(programs)(*lax.stop_gradient((inputs, inside, tactics)))
-        solution = from_rows(lax.stop_gradient(row), len(start))
-        return implicit.connect(programs, inputs, solution, lower, upper)
-
-    return programs.nestable.setdefault("differentiable", jax.jit(solve))
+def _solve(programs: Programs, inputs: Inputs, controls: Array, tactics: Array) -> Solution:
+    start, lower, upper = controls
+    inside = jnp.stack([jnp.clip(start, lower, upper), lower, upper])
+    row, basis = lax.stop_gradient(_solver(programs)(*lax.stop_gradient((inputs, inside, tactics))))
+    return implicit.connect(programs, inputs, from_rows(row, len(start)), basis, lower, upper)
 
 
 def _solver(programs: Programs) -> Any:
@@ -47,13 +48,14 @@ def _solver(programs: Programs) -> Any:
     @solver.def_vmap
     def in_lanes(count: int, batched: Any, inputs: Inputs, controls: Array, tactics: Array) -> Any:
         per_fit = tuple(bool(flag) for flag in batched[0])
+        tactics = tactics[0] if batched[2] else tactics
         controls = jnp.broadcast_to(controls, (count, *controls.shape[-2:]))
-        return _solve_lanes(programs, per_fit, inputs, controls, tactics), True
+        return _solve_lanes(programs, per_fit, inputs, controls, tactics), (True, True)
 
     return solver
 
 
-def _solve_lanes(programs: Programs, per_fit: PerFit, inputs: Inputs, controls: Array, tactics: Array) -> Array:
+def _solve_lanes(programs: Programs, per_fit: PerFit, inputs: Inputs, controls: Array, tactics: Array) -> Any:
     count = len(controls)
     elements, most = CPU_BLOCK if jax.default_backend() == "cpu" else GPU_BLOCK
     blocks = -(-count // max(min(elements // programs.likelihood.largest, most), 1))
@@ -72,7 +74,10 @@ def _solve_lanes(programs: Programs, per_fit: PerFit, inputs: Inputs, controls: 
     doubtful = (status > Status.AT_BOUND.value) & ~hopeless
     (queue,) = jnp.nonzero(doubtful, size=count)
 
-    def examine(i: Array, rows: Array) -> Array:
-        return rows.at[queue[i]].set(programs.maximise_one(*pick(queue[i]), tactics))
+    def examine(i: Array, results: Any) -> Any:
+        again = programs.maximise_one(*pick(queue[i]), tactics)
+        return jax.tree.map(lambda whole, one: whole.at[queue[i]].set(one), results, again)
 
-    return lax.fori_loop(0, doubtful.sum(), examine, rows)
+    solution = from_rows(rows, controls.shape[-1])
+    bases = jax.vmap(plain_basis)(solution.held, solution.covariance)
+    return lax.fori_loop(0, doubtful.sum(), examine, (rows, bases))

@@ -82,6 +82,11 @@ def find_contour(
     limits: Any,
     profile: bool,
 ) -> Contour:
+    if slicer.corrected:
+        raise ValueError(
+            "With `weights`, ΔW in two parameters has no fixed relation to a probability, so a contour "
+            "would mislead. Use interval() and profile(), which are corrected, or `covariance`."
+        )
     indices = [slicer.index(name) for name in names]
     if indices[0] == indices[1]:
         raise ValueError(f"A contour needs two different parameters; got {names[0]!r} twice.")

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmle.engine import batch
 from jaxmle.inference.interval import limits
 from jaxmle.inference.slices import Slice, Slicer
 
@@ -95,8 +94,7 @@ def evaluate(
     points[:, indices] = flat
 
     if pinned.all():
-        values = batch.values_at(slicer.problem, points)
-        slicer.notice(points, values, fits)
+        values = slicer.values_at(points)
         impossible = ~np.isfinite(values)
     else:
         found = slicer.maximise(points, pinned, fits)

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +26,8 @@ def drop_for(sigma: float | None, cl: float | None) -> float:
     return 0.5 if sigma is None else sigma**2 / 2
 
 
-def intervals(slicer: Slicer, indices: Sequence[int], drop: float) -> np.ndarray:
-    """The ends of each parameter's interval: (fits, parameters, 2)."""
+def intervals(slicer: Slicer, indices: Sequence[int], drop: Any) -> np.ndarray:
+    """The ends of each parameter's interval: (fits, parameters, 2). `drop` may differ for each."""
     ends = limits(slicer, indices, drop)
     slicer.report_better_maximum()
     if slicer.problem.fits is None:
@@ -45,7 +46,7 @@ def intervals(slicer: Slicer, indices: Sequence[int], drop: float) -> np.ndarray
 
 
 def limits(
-    slicer: Slicer, indices: Sequence[int], drop: float, pinned: np.ndarray | None = None
+    slicer: Slicer, indices: Sequence[int], drop: Any, pinned: np.ndarray | None = None
 ) -> np.ndarray:
     """`intervals` without its warnings. Parameters that are `pinned` stay at their best values."""
     top = slicer.top
@@ -71,7 +72,7 @@ def limits(
         pinned=np.broadcast_to(False if pinned is None else pinned, tangent.shape),
         moving=index,
         sign=sign[rows],
-        drop=np.full(len(rows), drop),
+        drop=np.broadcast_to(drop, shape[:2])[fits, places[rows]] * slicer.inflation[fits, index],
         scale=slicer.scales()[fits, index],
         tangent=np.where(np.isfinite(tangent), tangent, 0),
     )

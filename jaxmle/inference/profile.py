@@ -52,4 +52,4 @@ def find_profile(
         warn(
             f"{failed} of {size} points of the profile of {name} are NaN: the other parameters could not be fitted there."
         )
-    return Profile(slicer.names[index], values, found.delta_w, best)
+    return Profile(slicer.names[index], values, found.delta_w / slicer.inflation[0, index], best)

@@ -12,7 +12,7 @@ from jaxmle.solver.status import Cause, Status
 from jaxmle.warning import warn
 
 HIGHER = 1e-3  # a rise above the fit's maximum that is worth reporting
-NEAR_ENOUGH = 0.03  # a Newton decrement; the last step leaves W wrong by a fraction of its cube
+NEAR_ENOUGH = 0.01  # a Newton decrement; the last step leaves W wrong by a fraction of its cube
 
 
 class Slice(NamedTuple):
@@ -43,26 +43,55 @@ class Slicer:
 
     def __init__(self, problem: Problem, solution: Solution) -> None:
         if precision.under_transform():
-            raise TypeError(
-                "Intervals, profiles and contours cannot be computed under jit, vmap or grad."
-            )
-        self.problem, self.names = problem, problem.layout.names
+            raise TypeError("Profiles and contours cannot be computed under jit, vmap or grad.")
+        self.problem, self.names = problem.with_covariance("hessian"), problem.layout.names
         self.top = Solution(*map(np.asarray, solution))
         if problem.fits is None:
             self.top = self.top.take(None)
+        # A weighted W is no log-likelihood. It is scaled to be one on average, and what remains
+        # for each parameter, its `inflation`, multiplies the drop that is looked for.
+        self.corrected = problem.likelihood.weighted and problem.settings.covariance == "sandwich"
+        self.strength, self.inflation = np.ones(len(self.top.x)), np.ones_like(self.top.x)
+        if self.corrected:
+            self._correct_for_weights()
         self.lower, self.upper = (
             np.broadcast_to(end, self.top.x.shape) for end in (problem.lower, problem.upper)
         )
-        self.usable = has_height(self.top)
+        self.usable = has_height(self.top) & np.isfinite(self.strength)
         self._highest: tuple[float, int, np.ndarray] | None = None
 
+    def _correct_for_weights(self) -> None:
+        top = self.top
+        known = top.errors > 0
+        errors, both = np.where(known, top.errors, 1), known[:, None] & known[..., None]
+        scales = errors[:, None] * errors[..., None]
+        plain = np.linalg.inv(np.where(both, -top.hessian * scales, np.eye(known.shape[1])))
+        ratios = np.where(known, 1 / np.diagonal(plain, axis1=1, axis2=2), 0)
+        with np.errstate(invalid="ignore"):
+            self.strength = known.sum(axis=1) / ratios.sum(axis=1)
+        self.inflation = np.where(known, ratios * self.strength[:, None], 1)
+        top = top._replace(covariance=np.where(both, plain * scales, top.covariance))
+        self.top = self._strengthened(top, np.arange(len(top.x)))
+
+    def _strengthened(self, found: Solution, fits: np.ndarray) -> Solution:
+        if not self.corrected:
+            return found
+        factor = self.strength[fits]
+        return found._replace(
+            loglik=found.loglik * factor,
+            score=found.score * factor[:, None],
+            hessian=found.hessian * factor[:, None, None],
+            covariance=found.covariance / factor[:, None, None],
+        )
+
     def index(self, name: str) -> int:
-        positions = self.problem.layout.positions(name)
-        if len(positions) > 1:
-            raise ValueError(
-                f"{name!r} has several elements; name one, such as {self.names[positions[0]]!r}."
-            )
-        return positions[0]
+        return self.problem.layout.position(name)
+
+    def values_at(self, points: np.ndarray) -> np.ndarray:
+        """W of a single fit at each row."""
+        values = batch.values_at(self.problem, points) * self.strength[0]
+        self.notice(points, values, np.zeros(len(points), int))
+        return values
 
     def scales(self) -> np.ndarray:
         """For each parameter, a first guess at the distance over which W falls by a half."""
@@ -106,6 +135,7 @@ class Slicer:
             effort,
             fits,
         )
+        found = self._strengthened(found, fits)
         self.notice(found.x, found.loglik, fits)
         fields = (
             found.x,
@@ -122,7 +152,7 @@ class Slicer:
         """Remember the point that most exceeds its fit's maximum."""
         top = self.top.loglik[fits] if len(self.top.x) > 1 else self.top.loglik
         rises = values - (top + 64 * np.spacing(np.abs(top)))
-        allowed = HIGHER if values.dtype == np.float64 else 50 * HIGHER
+        allowed = HIGHER if self.problem.settings.dtype == np.float64 else 50 * HIGHER
         higher = (rises > (self._highest[0] if self._highest else allowed)) & (rises < np.inf)
         if higher.any():
             at = int(np.where(higher, rises, 0).argmax())

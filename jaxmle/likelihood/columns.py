@@ -25,9 +25,10 @@ class Each:
 
 
 def each(array: Any) -> Each:
-    """Mark an entry of `data`, `start`, `fixed` or `bounds` that differs per fit in `fit_batch`.
+    """Mark an entry of `data`, `start`, `fixed`, `bounds` or `weights` that differs per fit.
 
-    Its first axis counts the fits. Entries that are not marked are shared by all of them.
+    It is for `fit_batch`. Its first axis counts the fits, and entries that are not marked are
+    shared by all of them. In `data` and `weights`, a list of arrays may differ in length.
     """
     return array if isinstance(array, Each) else Each(array)
 

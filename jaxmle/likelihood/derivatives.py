@@ -1,5 +1,6 @@
 """Value, score and Hessian of any function of a vector, in whichever mode it allows."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 Function = Callable[[Array], Array]
+
+# What JAX raises for a `while_loop` in reverse mode, or a `custom_vjp` in forward mode.
+UNSUPPORTED = (TypeError, ValueError, NotImplementedError)
 
 
 def expansion(
@@ -18,24 +22,39 @@ def expansion(
     Forward mode costs a factor len(x) more than reverse mode, but the unused branch of a
     `where` cannot spoil it. No more than `width` columns are worked on at once.
     """
+    found = exact_expansion(function, curved, x, forward, width)
+    if found is not None:
+        return found
+    slope = functools.partial(gradient, function)
+    return function(x), slope(x), _differenced(slope, x)
+
+
+def exact_expansion(
+    function: Function, curved: Function, x: Array, forward: bool, width: int | None = None
+) -> tuple[Array, Array, Array] | None:
+    """None if the function has no second derivative in any mode."""
     modes = [(jax.jacfwd, _push), (jax.grad, _push), (jax.grad, _pull)]
-    if not forward:
-        modes = modes[1:] + modes[:1]
-    # A `while_loop` has no reverse mode, and a `custom_vjp` no forward mode.
-    for first, second in modes[:-1]:
+    for first, second in modes if forward else modes[1:] + modes[:1]:
         try:
-            return function(x), first(function)(x), _hessian(first(curved), second, x, width)
-        except (TypeError, ValueError, NotImplementedError):
+            hessian = _hessian(first(curved), second, x, width)
+            return function(x), first(function)(x), hessian
+        except UNSUPPORTED:
             continue
-    first, second = modes[-1]
-    return function(x), first(function)(x), _hessian(first(curved), second, x, width)
+    return None
+
+
+def gradient(function: Function, x: Array) -> Array:
+    try:
+        return jax.grad(function)(x)
+    except UNSUPPORTED:
+        return jax.jacfwd(function)(x)
 
 
 def jacobian(function: Callable[[Array], Any], x: Array) -> Any:
     """Of a function with many results. Two reverse passes stand in for a missing forward mode."""
     try:
         return jax.jacfwd(function)(x)
-    except (TypeError, ValueError, NotImplementedError):
+    except UNSUPPORTED:
         results, pullback = jax.vjp(function, x)
         push = jax.vjp(pullback, results)[1]
         return jax.vmap(lambda v: push((v,))[0], out_axes=-1)(jnp.eye(len(x), dtype=x.dtype))
@@ -61,4 +80,23 @@ def _hessian(
         width = -(-size // groups)
         directions = jnp.eye(groups * width, size, dtype=x.dtype).reshape(groups, width, size)
         hessian = lax.map(jax.vmap(column), directions).reshape(-1, size)[:size]
+    return (hessian + hessian.T) / 2
+
+
+def _differenced(gradient: Function, x: Array) -> Array:
+    """Central differences of the exact gradient. The first round finds the steps for the second."""
+    fraction = jnp.finfo(x.dtype).eps ** 0.2  # of an error
+
+    def round_(steps: Array, _: None) -> tuple[Array, Array]:
+        shifts = jnp.diag((x + steps) - x)
+        ahead, behind = jnp.split(lax.map(gradient, jnp.concatenate([x + shifts, x - shifts])), 2)
+        hessian = (ahead - behind) / (2 * jnp.diag(shifts)[:, None])
+        wanted = lax.stop_gradient(fraction * lax.rsqrt(jnp.abs(jnp.diag(hessian))))
+        # Far from the maximum, an error can be larger than the scale on which W changes.
+        most = jnp.where(jnp.abs(x) > wanted, fraction * jnp.abs(x), wanted)
+        better = jnp.maximum(jnp.minimum(wanted, most), fraction**4 * jnp.abs(x))
+        return jnp.where(jnp.isfinite(wanted), better, jnp.maximum(steps, fraction**2)), hessian
+
+    first = lax.stop_gradient(fraction**1.5 * jnp.where(x == 0, 1, jnp.abs(x)))
+    hessian = lax.scan(round_, first, length=2)[1][-1]
     return (hessian + hessian.T) / 2

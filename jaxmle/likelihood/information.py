@@ -39,14 +39,22 @@ def expected(surface: Surface, x: Array, basis: Array) -> Array:
     if all(term.information for term in surface.likelihood.terms):
         return surface.expand_general(lambda z: x + basis @ z, origin, False).curvature
 
-    def mean(z: Array) -> Array:
-        return expected_value(surface, x, x + basis @ z)
+    # The mixed derivative is the mean square of the score, which a kink does not spoil.
+    def score(truth: Array) -> Array:
+        return derivatives.jacobian(lambda z: expected_value(surface, x + basis @ truth, x + basis @ z), origin)
 
-    return -derivatives.expansion(mean, mean, origin, forward=True, width=16)[2]
+    matrix = derivatives.jacobian(score, origin)
+    return (matrix + matrix.T) / 2
 
 
 def spread(surface: Surface, x: Array, basis: Array) -> Array:
     """The variance of the score, from the rows. A constraint brings its own information."""
+    from_rows = sum_of_scores(surface, x, basis, lambda scores: scores.T @ scores)
+    return from_rows + of_constraints(surface, x, basis)
+
+
+def sum_of_scores(surface: Surface, x: Array, basis: Array, function: Callable[[Array], Array]) -> Array:
+    """The sum of a function of the observations' scores, which it gets as the rows of a matrix."""
     likelihood, origin = surface.likelihood, jnp.zeros_like(x)
 
     def of_block(part: Part, block: Values) -> Array:
@@ -55,20 +63,22 @@ def spread(surface: Surface, x: Array, basis: Array) -> Array:
             values = surface.evaluate(x + basis @ z, wanted, block)
             return [_units(part, term, values) for term in part.terms]
 
-        return sum(scores.T @ scores for scores in derivatives.jacobian(units, origin)) + 0 * basis
+        return functools.reduce(jnp.add, map(function, derivatives.jacobian(units, origin)))
 
-    def has_rows(term: Term) -> bool:
-        return bool(term.observations) and not likelihood.is_constraint(term)
+    if not any(map(likelihood.has_rows, likelihood.terms)):
+        return function(origin[None])
+    return surface.total(of_block, likelihood.has_rows)
 
-    parts: list[tuple[Callable[[Term], bool], Callable[..., Array]]] = [
-        (has_rows, functools.partial(surface.total, of_block)),
-        (
-            likelihood.is_constraint,
-            lambda chosen: surface.expand_general(lambda z: x + basis @ z, origin, True, chosen)[2],
-        ),
-    ]
-    found = [matrix(chosen) for chosen, matrix in parts if any(map(chosen, likelihood.terms))]
-    return functools.reduce(jnp.add, found)
+
+def of_constraints(surface: Surface, x: Array, basis: Array) -> Array:
+    return of_terms(surface, x, basis, surface.likelihood.is_constraint)
+
+
+def of_terms(surface: Surface, x: Array, basis: Array, chosen: Callable[[Term], bool]) -> Array:
+    """The observed information of some terms."""
+    if not any(map(chosen, surface.likelihood.terms)):
+        return jnp.zeros_like(basis)
+    return surface.expand_general(lambda z: x + basis @ z, jnp.zeros_like(x), True, chosen).curvature
 
 
 def _units(part: Part, term: Term, values: Values) -> Array:

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmle.likelihood.vectorised import is_vector_log
 from jaxmle.likelihood.operations import LINEAR, REARRANGING, SUMS
 from jaxmle.likelihood.program import Op, Program, Values
+from jaxmle.likelihood.vectorised import is_vector_log
 
 Key = TypeVar("Key", bound=Hashable)
 First = dict[int, Any]

@@ -47,6 +47,12 @@ class Layout:
         hint = suggestion(name, self.names) or f" The free parameters are {listed}."
         raise ValueError(f"{name!r} is not a free parameter.{hint}")
 
+    def position(self, name: str) -> int:
+        first, *others = self.positions(name)
+        if others:
+            raise ValueError(f"{name!r} has several elements; name one, such as {self.names[first]!r}.")
+        return first
+
     def spans(self) -> Iterator[tuple[Slot, Sequence[int], slice]]:
         """Each slot, its free positions, and their place in the vector."""
         offset = 0

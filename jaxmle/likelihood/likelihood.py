@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.likelihood import analysis
-from jaxmle.likelihood.binding import FACTORS, WEIGHTS
+from jaxmle.likelihood.binding import FACTORS, FREQUENCIES, WEIGHTS
 from jaxmle.likelihood.layout import Layout
 from jaxmle.likelihood.operations import is_factorising, is_reorderable
 from jaxmle.likelihood.program import Values
@@ -30,8 +30,10 @@ class Likelihood:
         self.layout = Layout(traced.parameters, traced.slots[: len(free)], free)
         self.rows, size = [term.rows for term in self.terms], self.layout.size
         self.sources = [v for v, some in zip(program.inputs, free, strict=False) if len(some)]
+        self.repeated = any(slot.name == FREQUENCIES for slot in traced.slots)
         self.weighted = any(slot.name == WEIGHTS for slot in traced.slots)
-        self.largest = max([1, *map(program.size, program.downstream(self.sources))])
+        moving = program.downstream(self.sources) & program.upstream(self.rows)
+        self.largest = max([1, *map(program.size, moving)])
 
         outputs = _differentiated(self.terms)
         active = analysis.active_variables(program, self.sources, outputs)
@@ -96,15 +98,23 @@ class Likelihood:
             return term.observations <= scalars
         return max(lengths, default=1) <= scalars
 
+    def has_rows(self, term: Term) -> bool:
+        return bool(term.observations) and not self.is_constraint(term)
+
+    def input_of(self, variable: int | None) -> int | None:
+        """The position of the input that a term's `frequency` was spread from."""
+        reached = set() if variable is None else self.program.upstream([variable])
+        return next((i for i, v in enumerate(self.program.inputs) if v in reached), None)
+
     def hides_rows(self, term: Term) -> bool:
         """Whether a term is one number that the model made from many observations."""
         return term.family is None and term.observations == 1 and not self.is_constraint(term)
 
     @functools.cached_property
-    def observations(self) -> int | None:
-        """None if the model hides their number."""
+    def observations(self) -> np.float64:
+        """NaN if the model hides their number. Frequencies are not counted in."""
         hidden = any(map(self.hides_rows, self.terms))
-        return None if hidden else sum(term.observations for term in self.terms)
+        return np.float64(math.nan if hidden else sum(term.observations for term in self.terms))
 
     def known(self, inputs: Sequence[Any]) -> Values:
         """The inputs by variable. Wholly free parameters are None, and are left out."""

@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmle.distributions.special import xlogy
+from jaxmle.distributions.special import xlog1py, xlogy
 from jaxmle.likelihood.program import Op, Program, library_rule
 
 
@@ -33,7 +33,7 @@ def mend(
             and _are_counts(program, factor)
             and other in program.downstream(program.inputs[:parameter_count])
         ):
-            return (xlogy if logarithm.name == "log" else _xlog1py), (factor, *logarithm.inputs)
+            return (xlogy if logarithm.name == "log" else xlog1py), (factor, *logarithm.inputs)
     return None
 
 
@@ -41,10 +41,6 @@ def _are_counts(program: Program, variable: int) -> bool:
     """Whether it could be: a real array, and not one number that scales a whole sum."""
     kind = program.types[variable]
     return kind.shape != () and kind.dtype.kind == "f"
-
-
-def _xlog1py(x: Array, y: Array) -> Array:
-    return x * jnp.log1p(jnp.where((x == 0) & (y == -1), 0, y))
 
 
 # SciPy's functions are zero at x = 0 even outside the domain of the logarithm.

@@ -47,6 +47,7 @@ class Program:
     literals: Values = dataclasses.field(default_factory=dict)
     ops: list[Op] = dataclasses.field(default_factory=list)
     producers: dict[int, Op] = dataclasses.field(default_factory=dict)
+    errors: list[int] = dataclasses.field(default_factory=list)  # of its numerical integrals
 
     def shape(self, variable: int) -> tuple[int, ...]:
         return self.types[variable].shape
@@ -136,6 +137,9 @@ class Builder:
         types = self.program.types
         if op.name == "jit":
             return self.inline(op.params["jaxpr"], op.inputs, mend)
+        if (library_rule(op.params) or "").startswith("_checked_rule"):
+            self.program.errors.append(op.inputs[1])
+            return op.inputs[:1]
         if op.name == "convert_element_type" and types[op.inputs[0]].dtype == kinds[0].dtype:
             return op.inputs
         if mend and self.mend and (replacement := self.mend(self.program, op)):

@@ -1,10 +1,10 @@
 """Prove that an operation treats rows independently, and repeat it on fewer of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from jaxmle.likelihood.operations import is_repeatable
+from jaxmle.likelihood.operations import is_elementwise
 from jaxmle.likelihood.program import Op, Program
 
 Axes = list[int | None]  # of the rows in each argument; None where every row needs all of it
@@ -14,7 +14,7 @@ Shapes = Sequence[tuple[int, ...]]
 def argument_axes(program: Program, op: Op, axis: int) -> Axes | None:
     """If slice i of the result along `axis` needs only slice i of each argument, their axes."""
     shapes, result = [program.shape(v) for v in op.inputs], program.shape(op.outputs[0])
-    if is_repeatable(op):
+    if is_elementwise(op):
         axes: Axes | None = [axis if shape else None for shape in shapes]
     elif op.name in _RULES:
         axes = _RULES[op.name](op.params, shapes, result, axis)
@@ -114,3 +114,11 @@ def trace_rows(
                 wanted |= {(v, a) for v, a in pairs if a is not None}
                 whole |= {v for v, a in pairs if a is None}
     return steps[::-1], wanted, whole
+
+
+def allows_padding(program: Program, rows: int, sources: Collection[int]) -> bool:
+    """Whether row i of `rows` needs row i of the `sources` alone, and nothing else that long."""
+    reached = program.downstream(sources)
+    _, ends, whole = trace_rows(program, [rows], lambda op: False)
+    counters = {op.outputs[0] for op in program.ops if op.name == "iota"}
+    return reached.isdisjoint(whole) and all((v in sources and axis == 0) or v in counters for v, axis in ends)

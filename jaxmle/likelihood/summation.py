@@ -64,7 +64,8 @@ class Summation:
 
         def stop(op: Op) -> bool:
             costly = op.name not in CHEAP and moving.isdisjoint(op.outputs)
-            return costly and program.size(op.outputs[0]) <= MOST_KEPT
+            has_own_rule = op.name == "custom_jvp_call" and not is_repeatable(op)
+            return has_own_rule or (costly and program.size(op.outputs[0]) <= MOST_KEPT)
 
         along = [v for v in term.summed_variables() if program.shape(v)[:1] == (length,)]
         steps, ends, whole = rowwise.trace_rows(program, along, stop)

@@ -212,3 +212,17 @@ def _stand_in(term: Term, values: Values, exact: Array | bool) -> Array:
         for weight, v in term.information
     )
     return jnp.where(exact, rows, -0.5 * bowl)
+
+
+def is_differenced(likelihood: Likelihood) -> bool:
+    """Whether the model allows no second derivative, so that its curvature comes from differences."""
+    found: list[bool] = []
+
+    def attempt(inputs: list[Array], x: Array) -> None:
+        value = Surface(likelihood, likelihood.prepare(inputs)).value
+        found.append(derivatives.exact_expansion(value, value, x, forward=False) is None)
+
+    if not likelihood.fused:
+        inputs = likelihood.program.shapes(likelihood.program.inputs)
+        jax.eval_shape(attempt, inputs, np.zeros(likelihood.layout.size))
+    return any(found)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxmle.distributions.base import Distribution, as_float
 from jaxmle.distributions.foreign import Foreign
+from jaxmle.distributions.paired import AroundCurve
 
 
 @jax.tree_util.register_dataclass
@@ -70,6 +71,24 @@ def observe(value: Any, distribution: Any) -> Observed:
     if not isinstance(distribution, Distribution):
         return Observed(jnp.asarray(value), Foreign(distribution))
     return Observed(as_float(value), distribution)
+
+
+def observe_xy(x: Any, y: Any, curve: Callable[[Array], Any], x_error: Any, y_error: Any) -> Observed:
+    """A term for points with known normal errors in both coordinates.
+
+    The true x of each point is maximised out. For a straight line this is York's regression.
+
+    Args:
+        x: The recorded x of each point.
+        y: The recorded y.
+        curve: An elementwise function from x to y. It may close over parameters.
+        x_error: The standard deviation of x, which may be zero.
+        y_error: That of y.
+    """
+    if not callable(curve):
+        raise TypeError("`curve` must be a function of x, such as lambda x: a + b * x, and not its values.")
+    points = jnp.stack(jnp.broadcast_arrays(as_float(x), as_float(y)), axis=-1)
+    return Observed(points, AroundCurve(curve, x_error, y_error, points.shape[:-1]))
 
 
 def named_terms(returned: Any) -> dict[str | None, Observed | Array]:

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -94,6 +94,29 @@ def trace(
     )
     structures = [tuple((a.name, a.structure) for a in group) for group in (parameters, data)]
     return Traced(program, key, terms, slots, *structures), builder.constants
+
+
+def ignores_length(
+    model: Signature, arguments: Sequence[Argument], slots: Sequence[Slot], ragged: Collection[str]
+) -> bool:
+    """Whether the model traces with an unknown length for the `ragged` labels, and never uses it."""
+    (length,) = jax.export.symbolic_shape("n", constraints=["n >= 1"])
+
+    def unknown(entry: Entry) -> Entry:
+        shape = (length, *entry.shape[1:])
+        return Entry(entry.label, jax.ShapeDtypeStruct(shape, entry.value.dtype), False)
+
+    arguments = [
+        a._replace(entries=tuple(unknown(e) if e.label in ragged else e for e in a.entries))
+        for a in arguments
+    ]
+    try:
+        closed, _ = _trace_as(model, arguments, [slot.form for slot in slots])
+    except Exception:  # whatever the model did with the length, it did use it
+        return False
+    builder = Builder()
+    results = builder.inline(closed, [builder.new_input(v.aval) for v in closed.jaxpr.invars])
+    return all(op.name != "dim_as_value" for op in builder.program.needed(results))
 
 
 def unflatten(structures: Sequence[tuple[str, PyTreeDef]], leaves: Sequence[Any]) -> dict[str, Any]:
@@ -214,7 +237,7 @@ def _parts(term: Observed | jax.Array) -> dict[str, Any]:
         "observed": term,
         "information": [
             [jnp.broadcast_to(part, rows.shape) for part in product]
-            for product in term.distribution.information()
+            for product in term.distribution.information(term.value)
         ],
     }
 
@@ -249,7 +272,6 @@ def _trace_derivatives(program: Program, terms: Sequence[Term], parameter_count:
             known = dict(zip(program.inputs, moved, strict=True))
             return sum(map(jnp.sum, program.run(known, [term.rows for term in terms])))
 
-        z = jnp.zeros(1)
-        return [derivatives.expansion(value, value, z, forward) for forward in (True, False)]
+        return derivatives.expansion(value, value, jnp.zeros(1), forward=False)
 
     return jax.make_jaxpr(curvature)(*program.shapes(program.inputs))

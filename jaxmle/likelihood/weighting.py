@@ -62,7 +62,7 @@ def _assign(
         if len(found) != 1:
             raise _ambiguous(word, label.removeprefix(kind).strip("[]'"), list(named))
         (term,), shape = found, program.shape(variable)
-        if term.summed or program.shape(term.rows) == ():
+        if (term.summed and kind == WEIGHTS) or program.shape(term.rows) == ():
             raise already_summed(term, f"`{word}`")
         if not suits(term, variable):
             raise ValueError(

@@ -38,6 +38,12 @@ class _Campaign(NamedTuple):
     done: Array
 
 
+def plain_basis(held: Array, covariance: Array) -> Array:
+    """The `basis` of an outcome that the ascent reached by itself: one error along each axis."""
+    errors = jnp.sqrt(jnp.diag(covariance))
+    return jnp.diag(jnp.where(held | ~(errors > 0), 0, errors))
+
+
 def ascend_alone(objective: Objective, start: Array, box: Box, tactics: Tactics) -> Maximum:
     """The ascent, for one problem."""
 
@@ -63,7 +69,7 @@ def maximise(objective: Objective, origin: Array, box: Box, tactics: Tactics) ->
         )  # fmt: skip
         end = ascend_alone(objective, start, box, plan)
         conclusive = (end.status <= Status.AT_BOUND) | (end.steps >= left)
-        outcome = Outcome(end, jnp.diag(jnp.where(end.held, 0, 1).astype(origin.dtype)))
+        outcome = Outcome(end, plain_basis(end.held, end.covariance))
         finding = _Finding(outcome, end.x, end.x, jnp.zeros_like(origin), jnp.zeros((), bool))
         finding = _when(
             ~conclusive, lambda _: _examine(objective, end, origin, box, left - end.steps), finding

@@ -28,3 +28,4 @@ class Cause(enum.IntEnum):
     DERIVATIVE = 3  # NOT_FINITE: W is finite, but a derivative is not
     PRECISION = 4  # STALLED: an error is below the spacing of floating-point numbers
     UNEXAMINED = 5  # STALLED or MAX_STEPS: one of a few stragglers in a large batch, left early
+    INTEGRAL = 6  # STALLED: a numerical integral in the model failed its own check

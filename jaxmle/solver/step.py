@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxmle.solver.lanes import dot, identity, invert, outer, times
 from jaxmle.solver.records import Box, Local, choose
 
-MOST_DAMPINGS = 40
+GENTLE_DAMPINGS, MOST_DAMPINGS = 6, 40
 SLACK = 1.2  # a step may exceed the radius, and a damping fall short, by this factor
 
 
@@ -113,7 +113,7 @@ def _damp(
         raised = jnp.where(
             definite,
             jnp.maximum(damping + (excess - 1) * stiffness, mirrored),
-            2 * (damping + deficit) + least,
+            jnp.where(state.tries < GENTLE_DAMPINGS, 2, 30) * (damping + deficit) + least,
         )
         raised = jnp.where(
             raised < np.inf, raised, jnp.sqrt(dot(score, score)) / radius + 2 * damping

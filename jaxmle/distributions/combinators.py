@@ -1,0 +1,278 @@
+"""Distributions made of others. They nest."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmle.distributions.base import Distribution, Shape, Tails, as_float, between, penalty
+from jaxmle.distributions.multivariate import as_distribution
+from jaxmle.distributions.special import both_tails, log_weighted_sum
+
+
+def split(amounts: Any) -> tuple[Array, ...]:
+    """One array for each component, from a list or from the last axis of an array."""
+    if isinstance(amounts, tuple | list):
+        return tuple(map(as_float, amounts))
+    return tuple(jnp.unstack(jnp.atleast_1d(as_float(amounts)), axis=-1))
+
+
+def added(arrays: Any) -> Array:
+    return functools.reduce(jnp.add, arrays)
+
+
+def _inner(given: Any, outer: str) -> Distribution:
+    distribution = as_distribution(given)
+    if not distribution.has_fixed_size:
+        raise TypeError(f"{outer} cannot hold an Extended; put the {outer} inside the Extended.")
+    return distribution
+
+
+class Sum(Distribution):
+    """Components, each with a share of the probability."""
+
+    parameters = ("amounts", "components")
+    amounts: tuple[Array, ...]
+    components: tuple[Distribution, ...]
+
+    def _combine(self, amounts: Sequence[Array], components: Sequence[Any], word: str) -> None:
+        name = type(self).__name__
+        if not isinstance(components, tuple | list) or len(amounts) != len(components):
+            raise ValueError(f"{name} needs a list of components and one of its {word} for each; got {len(amounts)} {word}.")
+        self.amounts, self.components = tuple(amounts), tuple(_inner(c, name) for c in components)
+
+    @property
+    def total(self) -> Array:
+        return added(self.amounts)
+
+    @property
+    def shares(self) -> list[Array]:
+        inverse = 1 / self.total + penalty(~self.valid, np.nan)
+        return [amount * inverse for amount in self.amounts]
+
+    @property
+    def valid(self) -> Array:
+        return self.total > 0
+
+    @property
+    def discrete(self) -> bool:
+        return all(component.discrete for component in self.components)
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.components[0].event_shape
+
+    def _averaged(self, of: Callable[[Distribution], Array]) -> Array:
+        shares = (share.reshape(share.shape + (1,) * len(self.event_shape)) for share in self.shares)
+        return added(share * of(part) for share, part in zip(shares, self.components, strict=True))
+
+    @property
+    def mean(self) -> Array:
+        return self._averaged(lambda part: part.mean)
+
+    @property
+    def variance(self) -> Array:
+        mean = self.mean
+        return self._averaged(lambda part: part.variance + (part.mean - mean) ** 2)
+
+    def log_tails(self, value: Array) -> Tails:
+        belows, aboves = zip(*(part.log_tails(value) for part in self.components), strict=True)
+        below, above = (log_weighted_sum(self.shares, logs) for logs in (belows, aboves))
+        return both_tails(jnp.where(below < above, below, above), below < above)
+
+    def bin_masses(self, edges: Sequence[Array]) -> Array:
+        pairs = zip(self.shares, self.components, strict=True)
+        return added(share * part.bin_masses(edges) for share, part in pairs)
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        first, *keys = jax.random.split(key, len(self.components) + 1)
+        rank = len(self.event_shape)
+        left, drawn = jax.random.uniform(first, shape[: len(shape) - rank]), jnp.zeros(shape)
+        for share, part, own in zip(self.shares, self.components, keys, strict=True):
+            drawn = jnp.where((left >= 0).reshape(left.shape + (1,) * rank), part.draw(own, shape), drawn)
+            left -= share
+        return drawn
+
+    def nodes(self) -> tuple[Array, Array]:
+        """Those of all components, by the general rule, which suits a sum of densities."""
+        values, weights = [], []
+        for share, part in zip(self.shares, self.components, strict=True):
+            if part.event_shape:
+                raise ValueError("Expectations are not available for a mixture of vectors; bin it.")
+            own_values, own_weights = (
+                jnp.broadcast_to(jnp.expand_dims(a, range(1, len(self.batch_shape) + 2 - a.ndim)), (len(a), *self.batch_shape))
+                for a in (part.nodes() if isinstance(part, Sum) else Distribution.nodes(part))
+            )
+            values.append(own_values)
+            weights.append(share * own_weights)
+        return jnp.concatenate(values), jnp.concatenate(weights)
+
+
+class Mixture(Sum):
+    """Each value comes from one of the `components`, with chances in proportion to `weights`.
+
+    With one weight too few, the last component takes what the others leave of 1.
+    """
+
+    def __init__(self, weights: Any, components: Sequence[Any]) -> None:
+        amounts = split(weights)
+        if isinstance(components, tuple | list) and len(amounts) == len(components) - 1:
+            amounts += (1 - added(amounts),)
+        self._combine(amounts, components, "weights")
+
+    @property
+    def valid(self) -> Array:
+        return functools.reduce(jnp.logical_and, [a >= 0 for a in self.amounts], self.total > 0)
+
+    def log_prob(self, value: Any) -> Array:
+        return log_weighted_sum(self.shares, [part.log_prob(as_float(value)) for part in self.components])
+
+
+class Extended(Sum):
+    """A sample whose size is Poisson too: on average `yields[i]` values from `components[i]`.
+
+    W is Σ log(Σ yield × density) - Σ yield. A yield may be negative while the sums are positive.
+    """
+
+    has_fixed_size = False
+
+    def __init__(self, yields: Any, components: Sequence[Any]) -> None:
+        self._combine(split(yields), components, "yields")
+        if any(amount.shape for amount in self.amounts):
+            raise ValueError("Each of the `yields` of an Extended must be a single number.")
+
+    def log_prob_parts(self, value: Array) -> tuple[Array, Array]:
+        rows = log_weighted_sum(self.amounts, [part.log_prob(value) for part in self.components])
+        return rows, penalty(self.total < 0, np.nan) - self.total
+
+    def log_prob(self, value: Any) -> Array:
+        """Each value bears an equal part of the Poisson term, so that the sum is W."""
+        rows, rest = self.log_prob_parts(as_float(value))
+        return rows + rest / rows.size
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        plain = functools.partial(Sum.draw, self, shape=shape)
+        if self.event_shape:
+            return plain(key)
+        negative = functools.reduce(jnp.logical_or, [amount < 0 for amount in self.amounts])
+        return lax.cond(negative, functools.partial(Distribution.draw, self, shape=shape), plain, key)
+
+    def expected_log_prob(self, other: Self, value: Array) -> Array:
+        if self.batch_shape:
+            raise ValueError("An Extended whose shapes differ by row has no expected information.")
+        return self.total * self.expectation(lambda x: other.log_prob_parts(x)[0]) - other.total
+
+
+class Truncated(Distribution):
+    """A distribution of which only values from `low` to `high` are seen. None is no limit.
+
+    In a truncated `Extended`, each yield counts the values inside the limits.
+    """
+
+    parameters = ("distribution", "low", "high")
+
+    def __new__(cls, distribution: Any = None, low: Any = None, high: Any = None) -> Any:
+        if isinstance(distribution, Extended):
+            parts = [Truncated(part, low, high) for part in distribution.components]
+            return Extended(distribution.amounts, parts)
+        return super().__new__(cls)
+
+    def __init__(self, distribution: Any, low: Any = None, high: Any = None) -> None:
+        self.distribution = as_distribution(distribution)
+        self.low = as_float(-np.inf if low is None else low)
+        self.high = as_float(np.inf if high is None else high)
+
+    @property
+    def discrete(self) -> bool:
+        return self.distribution.discrete
+
+    def _cut(self) -> tuple[Tails, Tails, Array]:
+        """The tails of the whole distribution at both limits, and the log-probability between."""
+        low = jnp.ceil(self.low) - 1 if self.discrete else self.low
+        ends = self.distribution.log_tails(low), self.distribution.log_tails(self.high)
+        inside = between(*ends)
+        return *ends, inside + penalty(~(inside > -np.inf), np.nan)
+
+    def log_prob(self, value: Any) -> Array:
+        value = as_float(value)
+        outside = penalty((value < self.low) | (value > self.high), -np.inf)
+        return self.distribution.log_prob(value) - self._cut()[2] + outside
+
+    def log_tails(self, value: Array) -> Tails:
+        (low, high, inside), here = self._cut(), self.distribution.log_tails(value)
+        below = jnp.where(value < self.low, -np.inf, between(low, here)) - inside
+        above = jnp.where(value > self.high, -np.inf, between(here, high)) - inside
+        return both_tails(jnp.where(below < above, below, above), below < above)
+
+    def invert(self, log_below: Array, log_above: Array) -> Array:
+        low, high, inside = self._cut()
+        below, above = jnp.logaddexp(low[0], log_below + inside), jnp.logaddexp(high[1], log_above + inside)
+        found = self.distribution.invert(*both_tails(jnp.minimum(below, above), below < above))
+        return jnp.clip(found, jnp.ceil(self.low) if self.discrete else self.low, self.high)
+
+
+class Censored(Distribution):
+    """Some rows give only a limit. A count that equals its limit belongs to the left of it.
+
+    Args:
+        distribution: Of the true values.
+        left: True for the rows whose true value is below the recorded one.
+        right: True for the rows whose true value is above the recorded one.
+        upper: For a row whose true value lies between the recorded one and this, the other
+            end. For any other row, NaN or the recorded value itself.
+    """
+
+    parameters = ("distribution", "left", "right", "upper")
+
+    def __init__(self, distribution: Any, left: Any = None, right: Any = None, upper: Any = None) -> None:
+        self.distribution = _inner(distribution, "Censored")
+        self.left, self.right, self.upper = (None if a is None else as_float(a) for a in (left, right, upper))
+
+    @property
+    def discrete(self) -> bool:
+        return self.distribution.discrete
+
+    @property
+    def mean(self) -> Array:
+        return self.distribution.mean
+
+    @property
+    def variance(self) -> Array:
+        return self.distribution.variance
+
+    def limits(self, value: Array) -> tuple[Array, Array]:
+        """The ends of the range that each true value lies in. They are equal where it is known."""
+        high = value if self.upper is None else jnp.where(jnp.isnan(self.upper), value, self.upper)
+        left, right = (False if mask is None else mask != 0 for mask in (self.left, self.right))
+        low = jnp.where(left, -np.inf, value)
+        return low, jnp.where(right, np.inf, jnp.where(left, value, high))
+
+    def log_prob(self, value: Any) -> Array:
+        value, inner = as_float(value), self.distribution
+        low, high = self.limits(value)
+        if self.upper is None:
+            below, above = inner.log_tails(value)
+            hidden = above if self.left is None else below if self.right is None else jnp.where(low < value, below, above)
+        else:
+            hidden = inner.log_mass(low, high)
+        senseless = (high < low) | ((low == -np.inf) & (high == np.inf) & jnp.isfinite(value))
+        for mask in (mask for mask in (self.left, self.right) if mask is not None):
+            senseless |= (mask != 0) & (mask != 1)
+        return jnp.where(low == high, inner.log_prob(value), hidden) + penalty(senseless, np.nan)
+
+    def log_tails(self, value: Array) -> Tails:
+        return self.distribution.log_tails(value)
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        """The true values, uncensored."""
+        return self.distribution.draw(key, shape)
+
+    def redraw(self, key: Array, value: Array) -> Array:
+        raise ValueError("Censored rows cannot be simulated without knowing how they came to be censored.")
+
+    def expected_log_prob(self, other: Self, value: Array) -> Array:
+        raise ValueError("Censored rows have no expected information without knowing how they came to be censored.")

@@ -1,0 +1,185 @@
+"""A distribution from any unnormalised function, by adaptive quadrature."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmle.distributions import closure
+from jaxmle.distributions.base import Distribution, Shape, Tails, as_float, penalty
+from jaxmle.distributions.gamma import gauss_rule
+from jaxmle.distributions.special import both_tails, checked
+
+NODES = 16  # in each panel
+PANELS, SPLITS = 48, 48  # equal ones to begin with, and how often the worst may be halved
+CHECK_PANELS, CHECK_VALUES = 512, 256  # the check has edges at this many of the values as well
+FAR = 40.0  # without a limit, x is the sinh of a variable that runs this far
+
+
+class Density(Distribution):
+    """The distribution whose density is in proportion to exp(log_shape(x)) from `low` to `high`.
+
+    The quadrature adapts to the shape at every step. At its end a fit checks it against a
+    finer rule that also looks where the data are, and is not `ok` if the two differ.
+
+    Args:
+        log_shape: An elementwise function of x. It may close over parameters.
+        low: The lower limit; None or -inf for none.
+        high: The upper limit; None or inf for none.
+        points: Places where the function has a kink, a jump or a very narrow peak.
+    """
+
+    parameters = ("log_shape", "low", "high", "edges", "log_top", "areas")
+
+    def __init__(
+        self, log_shape: Callable[[Array], Any], low: Any, high: Any, points: Sequence[Any] = ()
+    ) -> None:
+        self.low, self.high = as_float(-np.inf if low is None else low), as_float(np.inf if high is None else high)
+        if self.low.shape or self.high.shape:
+            raise ValueError("The limits of a Density are single numbers; for one per row, use Truncated.")
+        shape = jnp.broadcast_shapes((1,), jax.eval_shape(log_shape, jnp.zeros(1)).shape)
+        self.log_shape = closure.of_function(lambda x: jnp.broadcast_to(log_shape(x), shape), shape)
+        self.log_top = jnp.zeros(() if shape == (1,) else shape)
+        self.edges = self.areas = self.log_top
+        frozen = lax.stop_gradient(self)
+        first = jnp.sort(jnp.append(jnp.linspace(0, 1, PANELS + 1), frozen._place(as_float(points))))
+        self.edges, self.log_top = lax.stop_gradient(frozen._adapt(first))
+        self.areas = self._areas(self.edges)
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.log_top.shape
+
+    def log_prob(self, value: Any) -> Array:
+        value = as_float(value)
+        outside = (value < self.low) | (value > self.high)
+        heights = self._evaluate(jnp.where(outside, lax.stop_gradient(self._position(0.37)[0]), value))
+        return heights - self._log_total(value) + penalty(outside, -np.inf)
+
+    def log_tails(self, value: Array) -> Tails:
+        shape = jnp.broadcast_shapes(value.shape, self.batch_shape)
+        place = jnp.broadcast_to(self._place(value), shape)
+        panel = jnp.clip(jnp.searchsorted(self.edges, place, method="compare_all") - 1, 0, len(self.areas) - 1)
+
+        def at(table: Array) -> Array:
+            table = jnp.expand_dims(table, range(1, len(shape) + 2 - table.ndim))
+            return jnp.take_along_axis(table, panel[None], axis=0)[0]
+
+        before, after = (lax.cumsum(self.areas, reverse=side) for side in (False, True))
+        before = jnp.concatenate([0 * before[:1], before[:-1]])
+        after = jnp.concatenate([after[1:], 0 * after[:1]])
+        lower = at(before + self.areas / 2 < after + self.areas / 2) & (place < 1) | (place <= 0)
+        edge = jnp.where(lower, self.edges[panel], self.edges[panel + 1])
+        tail = jnp.where(lower, at(before), at(after)) + self._integrate(edge, jnp.where(lower, 1, -1) * (place - edge), lower)
+        log_tail = jnp.log(jnp.where(tail > 0, tail, 1)) + penalty(tail <= 0, -np.inf)
+        return both_tails(log_tail + self.log_top - self._log_total(None), lower)
+
+    def nodes(self) -> tuple[Array, Array]:
+        places, weights = (a.reshape(-1, *[1] * len(self.batch_shape)) for a in _rule(self.edges))
+        x, stretch = self._position(jnp.where(weights > 0, places, 0.37))
+        return x, weights * stretch * jnp.exp(self._evaluate(x) - self._log_total(None))
+
+    def _log_total(self, value: Array | None) -> Array:
+        log_total = jnp.log(self.areas.sum(axis=0)) + penalty(~(self.low < self.high), np.nan)
+        frozen = lax.stop_gradient(self)
+        edges = [frozen.edges, (frozen.edges[1:] + frozen.edges[:-1]) / 2]
+        if not self.batch_shape:
+            edges.append(jnp.linspace(0, 1, CHECK_PANELS + 1))
+        if value is not None and not self.batch_shape:
+            picks = (jnp.linspace(0, 1, CHECK_VALUES) * (value.size - 1)).astype(int)
+            edges.append(frozen._place(jnp.nan_to_num(lax.stop_gradient(value).ravel()[picks])))
+        finer = jnp.log(frozen._areas(jnp.sort(jnp.concatenate(edges))).sum(axis=0))
+        return checked(log_total, jnp.abs(finer - lax.stop_gradient(log_total))) + self.log_top
+
+    def _evaluate(self, x: Array) -> Array:
+        shape = jnp.broadcast_shapes(x.shape, self.batch_shape)
+        rows = jnp.broadcast_to(x, shape).reshape(-1, *(self.batch_shape or (1,)))
+        return jax.vmap(self.log_shape)(rows).reshape(shape)
+
+    def _ends(self) -> tuple[Array, Array, Array, Array]:
+        """Whether both limits are finite, a finite anchor, and the range of the argument of sinh."""
+        low, high = jnp.isfinite(self.low), jnp.isfinite(self.high)
+        anchor = jnp.where(low, self.low, jnp.where(high, self.high, 0))
+        return low & high, anchor, jnp.where(low, 0, -FAR), jnp.where(high & ~low, 0, FAR)
+
+    def _position(self, place: Any) -> tuple[Array, Array]:
+        """x at a place from 0 to 1 along the range, and its derivative."""
+        bounded, anchor, start, stop = self._ends()
+        width, t = jnp.where(bounded, self.high - self.low, 1), start + (stop - start) * place
+        return (
+            anchor + jnp.where(bounded, width * place, jnp.sinh(t)),
+            jnp.where(bounded, width, (stop - start) * jnp.cosh(t)),
+        )
+
+    def _place(self, x: Array) -> Array:
+        bounded, anchor, start, stop = self._ends()
+        offset, width = jnp.where(jnp.isinf(x), 0, x) - anchor, jnp.where(bounded, self.high - self.low, 1)
+        place = jnp.where(bounded, offset / width, (jnp.arcsinh(offset) - start) / (stop - start))
+        return jnp.where((x <= self.low) | (place < 0), 0, jnp.where((x >= self.high) | (place > 1), 1, place))
+
+    def _log_heights(self, start: Array, width: Array) -> Array:
+        """At the nodes of panels, along a new first axis. An empty panel is moved inside."""
+        nodes = gauss_rule(NODES)[0].astype(start.dtype).reshape(-1, *[1] * start.ndim)
+        x, stretch = self._position(jnp.where(width == 0, 0.37, start + width * nodes))
+        return self._evaluate(x) + jnp.log(stretch)
+
+    def _integrate(self, edge: Array, width: Array, forwards: Any = True) -> Array:
+        heights = jnp.exp(self._log_heights(edge, jnp.where(forwards, width, -width)) - self.log_top)
+        return width * jnp.tensordot(gauss_rule(NODES)[1].astype(edge.dtype), heights, 1)
+
+    def _areas(self, edges: Array) -> Array:
+        edges = edges.reshape(-1, *[1] * len(self.batch_shape))
+        return self._integrate(edges[:-1], edges[1:] - edges[:-1])
+
+    def _adapt(self, edges: Array) -> tuple[Array, Array]:
+        """Halve the worst panel until none is bad. Returns the edges and the greatest log-height."""
+        column = (-1, *[1] * len(self.batch_shape))
+
+        def assess(starts: Array, widths: Array) -> tuple[Array, Array]:
+            """The logarithms of each panel's error and of its size."""
+            logs = self._log_heights(starts.reshape(column), widths.reshape(column))
+            top = jnp.nan_to_num(logs.max(axis=0), nan=0, neginf=jnp.finfo(logs.dtype).min / 4)
+            rough = jnp.abs(jnp.tensordot(_roughness().astype(logs.dtype), jnp.exp(logs - top), 1)).sum(0)
+            size = top + jnp.log(widths.reshape(column))
+            return size + jnp.log(rough), size
+
+        def excess(state: Any) -> Array:
+            relative = state[2] - state[3].max(axis=0)
+            return relative.reshape(len(relative), -1).max(axis=1)
+
+        def halve(state: Any) -> Any:
+            (starts, widths, errors, sizes, used), worst = state, excess(state).argmax()
+            half, both = widths[worst] / 2, jnp.stack([worst.astype(used.dtype), used])
+            new = starts[worst] + half * jnp.arange(2), jnp.stack([half, half])
+            fields = zip((starts, widths, errors, sizes), (*new, *assess(*new)), strict=True)
+            return *(table.at[both].set(pair) for table, pair in fields), used + 1
+
+        count, tolerance = len(edges) - 1, 0.7 * np.log(jnp.finfo(edges.dtype).eps)
+        starts, widths = jnp.pad(edges[:-1], (0, SPLITS), constant_values=1), jnp.pad(jnp.diff(edges), (0, SPLITS))
+        found = [
+            jnp.concatenate([part, jnp.full((SPLITS, *part.shape[1:]), -np.inf)])
+            for part in assess(edges[:-1], jnp.diff(edges))
+        ]
+        starts, _, _, sizes, _ = lax.while_loop(
+            lambda state: (state[4] < count + SPLITS) & (excess(state).max() > tolerance),
+            halve,
+            (starts, widths, *found, jnp.int32(count)),
+        )
+        return jnp.append(jnp.sort(starts), 1), sizes.max(axis=0)
+
+
+def _rule(edges: Array) -> tuple[Array, Array]:
+    nodes, weights = (part.astype(edges.dtype) for part in gauss_rule(NODES))
+    widths = jnp.diff(edges)[:, None]
+    return edges[:-1, None] + widths * nodes, widths * weights
+
+
+@functools.cache
+def _roughness() -> np.ndarray:
+    """From the heights at a panel's nodes to their two highest Legendre coefficients."""
+    nodes, weights = gauss_rule(NODES)
+    return (np.polynomial.legendre.legvander(2 * nodes - 1, NODES - 1)[:, -2:] * weights[:, None]).T

@@ -1,0 +1,135 @@
+"""Distributions of vectors, which lie along the last axis of a value."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmle.distributions.base import Distribution, Shape, as_float, penalty
+from jaxmle.distributions.continuous import Normal
+from jaxmle.distributions.foreign import Foreign
+from jaxmle.distributions.gamma import gauss_rule
+from jaxmle.distributions.special import HALF_LOG_2PI
+
+
+def as_distribution(given: Any) -> Distribution:
+    """A pair of distributions stands for two independent coordinates."""
+    if isinstance(given, Distribution):
+        return given
+    if isinstance(given, tuple | list) and given:
+        return Independent(given)
+    if not hasattr(given, "log_prob"):
+        raise TypeError(
+            f"Expected a distribution, such as Normal(loc, scale); got {type(given).__name__}."
+        )
+    return Foreign(given)
+
+
+class MultivariateNormal(Distribution):
+    """Correlated normal errors. The `covariance` matrix may hold parameters."""
+
+    parameters = ("loc", "factor")
+
+    def __init__(self, loc: Any, covariance: Any) -> None:
+        loc, covariance = as_float(loc), as_float(covariance)
+        size = covariance.shape[-1:]
+        if covariance.ndim < 2 or covariance.shape[-2:] != 2 * size or loc.shape[-1:] not in ((), (1,), size):
+            raise ValueError(
+                f"MultivariateNormal needs `loc` of shape (n,) and `covariance` of shape (n, n); "
+                f"got {loc.shape} and {covariance.shape}."
+            )
+        spread = jnp.sqrt(jnp.diagonal(covariance, axis1=-2, axis2=-1))
+        skew = jnp.abs(covariance - covariance.mT) > 1e-5 * spread[..., None] * spread[..., None, :]
+        self.loc = jnp.broadcast_to(loc, loc.shape[:-1] + size)
+        self.factor = jnp.linalg.cholesky(covariance) + penalty(skew, np.nan)
+
+    @property
+    def batch_shape(self) -> Shape:
+        return jnp.broadcast_shapes(self.loc.shape[:-1], self.factor.shape[:-2])
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.loc.shape[-1:]
+
+    @property
+    def mean(self) -> Array:
+        return jnp.broadcast_to(self.loc, self.batch_shape + self.event_shape)
+
+    @property
+    def variance(self) -> Array:
+        return jnp.broadcast_to(jnp.sum(self.factor**2, axis=-1), self.mean.shape)
+
+    def standardised(self, value: Array) -> Array:
+        """Independent standard normal values."""
+        solve = functools.partial(jax.scipy.linalg.solve_triangular, lower=True)
+        return jnp.vectorize(solve, signature="(n,n),(n)->(n)")(self.factor, value - self.loc)
+
+    def log_prob(self, value: Any) -> Array:
+        volume = jnp.log(jnp.diagonal(self.factor, axis1=-2, axis2=-1)) + HALF_LOG_2PI
+        squares = self.standardised(as_float(value)) ** 2
+        return -0.5 * squares.sum(axis=-1) - volume.sum(axis=-1) + 0 * self.factor.sum(axis=(-2, -1))
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        return self.loc + jnp.einsum("...ij,...j->...i", self.factor, jax.random.normal(key, shape))
+
+    def nodes(self) -> tuple[Array, Array]:
+        # Two points on each axis, which is exact for the logarithm of another normal density.
+        (size,), factor = self.event_shape, self.factor
+        steps = math.sqrt(size) * jnp.moveaxis(jnp.broadcast_to(factor, (*self.batch_shape, size, size)), -1, 0)
+        return self.loc + jnp.concatenate([steps, -steps]), jnp.full((2 * size, *self.batch_shape), 0.5 / size)
+
+    def bin_masses(self, edges: Sequence[Array]) -> Array:
+        """Across each bin of x, by quadrature of the exact probabilities of y given x."""
+        if (len(edges),) != self.event_shape or len(edges) != 2:
+            raise ValueError("A binned MultivariateNormal needs two dimensions, and edges for both.")
+        z = (edges[0] - self.loc[0]) / self.factor[0, 0]
+        nearest = lax.stop_gradient(jnp.clip(0, z[:-1], z[1:]))
+        low, high = jnp.maximum(z[:-1], nearest - 8), jnp.minimum(z[1:], nearest + 8)
+        nodes, weights = (part.astype(z.dtype) for part in gauss_rule(48))
+        z = low[:, None] + (high - low)[:, None] * nodes
+        given = Normal(self.loc[1] + self.factor[1, 0] * z[..., None], self.factor[1, 1])
+        shares = (high - low)[:, None] * weights * jnp.exp(Normal().log_prob(z))
+        return jnp.sum(shares[..., None] * given.bin_masses(edges[1:]), axis=1)
+
+
+class Independent(Distribution):
+    """One distribution for each coordinate."""
+
+    parameters = ("components",)
+
+    def __init__(self, components: Sequence[Any]) -> None:
+        self.components = tuple(map(as_distribution, components))
+
+    @property
+    def event_shape(self) -> Shape:
+        return (len(self.components),)
+
+    @property
+    def mean(self) -> Array:
+        return jnp.stack(jnp.broadcast_arrays(*(part.mean for part in self.components)), axis=-1)
+
+    @property
+    def variance(self) -> Array:
+        return jnp.stack(jnp.broadcast_arrays(*(part.variance for part in self.components)), axis=-1)
+
+    def log_prob(self, value: Any) -> Array:
+        pairs = zip(self.components, jnp.unstack(as_float(value), axis=-1), strict=True)
+        return functools.reduce(jnp.add, (part.log_prob(column) for part, column in pairs))
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        pairs = zip(self.components, jax.random.split(key, shape[-1]), strict=True)
+        return jnp.stack([part.draw(own, shape[:-1]) for part, own in pairs], axis=-1)
+
+    def nodes(self) -> tuple[Array, Array]:
+        raise ValueError("Expectations are not available for a pair of distributions; bin it.")
+
+    def bin_masses(self, edges: Sequence[Array]) -> Array:
+        if len(edges) != len(self.components):
+            raise ValueError(f"There are {len(self.components)} distributions, but edges for {len(edges)} axes.")
+        masses = [part.bin_masses([own]) for part, own in zip(self.components, edges, strict=True)]
+        return functools.reduce(lambda a, b: a[..., None] * b, masses)

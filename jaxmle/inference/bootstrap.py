@@ -1,0 +1,81 @@
+"""Resample rows, by giving each a random frequency."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.engine import batch
+from jaxmle.engine.problem import Problem
+from jaxmle.engine.remodel import Terms, remodel
+from jaxmle.engine.solution import Solution
+from jaxmle.inference.simulation import chunks
+from jaxmle.likelihood import checks, information
+from jaxmle.likelihood.binding import FREQUENCIES
+from jaxmle.likelihood.columns import Each
+from jaxmle.likelihood.terms import Term
+
+
+def resampled_problems(problem: Problem, solution: Solution, count: int, seed: int) -> Iterator[Problem]:
+    """Terms that read one table are resampled together. A constraint is moved at random instead."""
+    likelihood, layout, best = problem.likelihood, problem.layout, np.asarray(solution.x)
+    groups, rng = chunks(problem, count, seed), np.random.default_rng(seed)
+    checks.require_rows(likelihood, "The bootstrap")
+    terms = list(filter(likelihood.has_rows, likelihood.terms))
+    if not terms:
+        raise ValueError("The bootstrap needs more rows than parameters; use toys() instead.")
+    root = _root_of_constraints(problem, solution)
+
+    def tilted(terms: Terms, arguments: dict[str, Any]) -> Terms:
+        if root is None:
+            return terms
+        leaves = jax.tree.leaves([arguments[name] for name, _ in layout.structures])
+        return terms | {"(tilt)": jnp.vdot(arguments["(tilt)"], layout.pack(leaves, best.dtype) - best)}
+
+    for tickets in groups:
+        frequencies: dict[str | None, Each] = {}
+        for term in terms:
+            twin = next((t for t in terms if t.name in frequencies and _same_table(problem, t, term)), None)
+            frequencies[term.name] = frequencies[twin.name] if twin else Each(_draw(problem, term, len(tickets), rng))
+        data: dict[str, Any] = {FREQUENCIES: frequencies}
+        if root is not None:
+            data["(tilt)"] = Each(rng.standard_normal((len(tickets), len(root))) @ root)
+        yield remodel(problem, best, tilted, data, batch=True)
+
+
+def _units(problem: Problem, term: Term) -> tuple[int, ...]:
+    """The shape of a term's independent observations."""
+    shape = problem.likelihood.program.shape(term.rows)
+    return next(shape[:rank] for rank in range(1, len(shape) + 1) if np.prod(shape[rank:]) == term.group)
+
+
+def _same_table(problem: Problem, one: Term, other: Term) -> bool:
+    likelihood, shape = problem.likelihood, _units(problem, one)
+    shared = likelihood.given([one.rows]) & likelihood.given([other.rows])
+    plain = one.frequency is None and other.frequency is None
+    return plain and shape == _units(problem, other) and any(likelihood.program.shape(v)[: len(shape)] == shape for v in shared)
+
+
+def _draw(problem: Problem, term: Term, count: int, rng: np.random.Generator) -> np.ndarray:
+    shape, given = _units(problem, term), problem.likelihood.input_of(term.frequency)
+    usual = np.ones(shape)
+    if given is not None:
+        usual = usual * np.expand_dims(problem.inputs[given], tuple(range(problem.inputs[given].ndim, len(shape))))
+    if term.family is not None and not term.distribution(term.parameters).has_fixed_size:
+        return rng.poisson(usual, (count, *shape))
+    if given is not None:
+        return rng.multinomial(round(usual.sum()), usual.ravel() / usual.sum(), count).reshape(count, *shape)
+    picks = rng.integers(usual.size, size=(count, usual.size)) + usual.size * np.arange(count)[:, None]
+    return np.bincount(picks.ravel(), minlength=picks.size).reshape(count, *shape)
+
+
+def _root_of_constraints(problem: Problem, solution: Solution) -> np.ndarray | None:
+    """R with RᵀR the constraints' information: measuring them again would tilt W by so much."""
+    if not any(map(problem.likelihood.is_constraint, problem.likelihood.terms)):
+        return None
+    scales = np.where(np.asarray(solution.errors) > 0, solution.errors, 1)
+    matrix = batch.call(problem, information.of_constraints, solution.x, np.diag(scales))
+    values, vectors = np.linalg.eigh(matrix)
+    return np.sqrt(np.maximum(values, 0))[:, None] * vectors.T / scales

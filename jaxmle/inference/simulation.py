@@ -1,0 +1,186 @@
+"""Batches of simulated and resampled data, posed as problems."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxmle.distributions.discrete import Multinomial, draw_poisson
+from jaxmle.engine import batch, precision
+from jaxmle.engine.effort import Effort
+from jaxmle.engine.posing import repose
+from jaxmle.engine.problem import Problem
+from jaxmle.engine.remodel import Terms, remodel
+from jaxmle.engine.solution import Solution
+from jaxmle.likelihood import checks
+from jaxmle.likelihood.binding import FREQUENCIES
+from jaxmle.likelihood.columns import Each, column_names
+from jaxmle.likelihood.likelihood import Likelihood
+from jaxmle.likelihood.surface import Surface
+from jaxmle.likelihood.terms import Observed, Term
+from jaxmle.likelihood.weighting import describe
+
+MOST_TOYS = 10_000_000
+MOST_ELEMENTS = 2**24  # of simulated data at one time
+OTHERWISE = "; or pass simulate=, a function (key, values) -> data"
+
+Simulate = Callable[[Array, dict[str, Any]], Any]
+
+
+def chunks(problem: Problem, count: Any, seed: Any) -> list[np.ndarray]:
+    """Rows (seed, number) for each of `count` samples, in groups that fit in memory."""
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= int(count) <= MOST_TOYS:
+        raise ValueError(f"The number of samples must be a whole number from 1 to {MOST_TOYS:,}; got {count!r}.")
+    if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**32:
+        raise ValueError(f"`seed` must be a whole number from 0 to 2**32 - 1; got {seed!r}.")
+    tickets = np.column_stack([np.full(int(count), seed), np.arange(int(count))]).astype(np.uint32)
+    program, terms = problem.likelihood.program, problem.likelihood.terms
+    size = sum(program.size(term.rows if term.value is None else term.value) for term in terms)
+    return np.array_split(tickets, min(math.ceil(int(count) * size / MOST_ELEMENTS), int(count)))
+
+
+def toy_problems(
+    problem: Problem, truth: np.ndarray, count: int, seed: int, simulate: Simulate | None = None
+) -> Iterator[Problem]:
+    """Batches of data drawn at `truth`, each started there."""
+    groups, settings = chunks(problem, count, seed), problem.settings._replace(batch=True)
+    if simulate is not None:
+        for tickets in groups:
+            data = _simulated(problem, simulate, truth, tickets)
+            yield repose(problem._replace(settings=settings), truth, data, None, None)
+        return
+    _check_replaceable(problem.likelihood)
+    draw = _Draw(tuple(_capacity(problem, truth, term) for term in observed_terms(problem.likelihood)))
+    for tickets in groups:
+        try:
+            drawn = batch.call_each(problem, draw, tickets, np.broadcast_to(truth, (len(tickets), len(truth))))
+        except ValueError as error:
+            raise ValueError(f"{error} Pass simulate=, a function (key, values) -> data.") from None
+        yield _with_values(problem, truth, drawn)
+
+
+def observed_terms(likelihood: Likelihood) -> list[Term]:
+    return [term for term in likelihood.terms if term.value is not None]
+
+
+def maximised(toys: Problem, start: np.ndarray, pinned: Any = False, attempts: int = 1) -> Solution:
+    """Each toy's maximum from `start`, with the `pinned` parameters held there."""
+    assert toys.fits is not None
+    start = np.broadcast_to(start, (toys.fits, toys.layout.size))
+    lower, upper = (np.where(pinned, start, end) for end in (toys.lower, toys.upper))
+    return batch.solve_many(toys, start, lower, upper, Effort(1000 if attempts else 100, 1e-3, True, attempts=attempts))
+
+
+def _check_replaceable(likelihood: Likelihood) -> None:
+    checks.require_distributions(likelihood, "Simulation", OTHERWISE)
+    terms = observed_terms(likelihood)
+    if likelihood.repeated or likelihood.weighted:
+        raise ValueError(f"Rows with `weights` or `frequencies` cannot be simulated: use bootstrap(){OTHERWISE}.")
+    shaping = likelihood.given([v for term in terms for v in _shaping(term)])
+    for term in terms:
+        assert term.value is not None
+        if likelihood.given([term.value]) & shaping or term.value in likelihood.program.downstream(likelihood.sources):
+            raise ValueError(
+                f"The observed values of {describe(term)} also feed a distribution, as in an autoregression, or "
+                "depend on a parameter, so replacing them would not simulate the model. Pass simulate=, a "
+                "function (key, values) -> data."
+            )
+
+
+def _shaping(term: Term) -> list[int]:
+    """The variables of a term's distribution. A multinomial's total may well come from its counts."""
+    variables: Any = term.distribution(term.parameters)
+    return [variables.probs] if isinstance(variables, Multinomial) else list(term.parameters)
+
+
+def _capacity(problem: Problem, truth: np.ndarray, term: Term) -> int | None:
+    """Room for a sample of random size, which it exceeds less than once in 10¹²."""
+    if term.distribution(term.parameters).has_fixed_size:
+        return None
+    total = float(batch.call(problem, _Total(problem.likelihood.terms.index(term)), truth))
+    # Rounding up keeps similar fits from compiling again.
+    return math.ceil(2 ** (math.ceil(4 * math.log2(total + 7.5 * math.sqrt(total) + 15)) / 4))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Total:
+    term: int
+
+    def __call__(self, surface: Surface, x: Array) -> Any:
+        return surface.observed(x, surface.likelihood.terms[self.term])[1].total  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Draw:
+    capacities: tuple[int | None, ...]
+
+    def __call__(self, surface: Surface, ticket: Array, truth: Array) -> list[tuple[Array, Array | None]]:
+        """For each term its values and, if their number is random, which of them count."""
+        drawn: list[tuple[Array, Array | None]] = []
+        keys = jax.random.split(_key(ticket), (len(self.capacities), 2))
+        for term, capacity, (first, second) in zip(observed_terms(surface.likelihood), self.capacities, keys, strict=True):
+            value, distribution = surface.observed(truth, term)
+            if capacity is None:
+                drawn.append((distribution.redraw(first, value), None))
+            elif distribution.batch_shape:
+                raise ValueError("An Extended whose shapes differ by row cannot be simulated.")
+            else:
+                size = draw_poisson(second, distribution.total)  # type: ignore[attr-defined]
+                values = distribution.draw(first, (capacity, *distribution.event_shape))
+                drawn.append((values, np.arange(capacity) < size))
+        return drawn
+
+
+def _key(ticket: Array) -> Array:
+    return jax.random.fold_in(jax.random.key(ticket[0]), ticket[1])
+
+
+def _with_values(problem: Problem, truth: np.ndarray, drawn: list[tuple[Any, Any]]) -> Problem:
+    terms = observed_terms(problem.likelihood)
+    data: dict[str, Any] = {f"(toy {i})": Each(values) for i, (values, _) in enumerate(drawn)}
+    if masks := {t.name: Each(mask) for t, (_, mask) in zip(terms, drawn, strict=True) if mask is not None}:
+        data[FREQUENCIES] = masks
+
+    def replaced(old: Terms, arguments: dict[str, Any]) -> Terms:
+        return {
+            term.name: Observed(arguments[f"(toy {i})"].astype(old[term.name].value.dtype), old[term.name].distribution)
+            for i, term in enumerate(terms)
+        }
+
+    return remodel(problem, truth, replaced, data, batch=True)
+
+
+def _simulated(problem: Problem, simulate: Simulate, truth: np.ndarray, tickets: np.ndarray) -> dict[str, Any]:
+    """The user's function, under `vmap` if it is written in JAX, and otherwise one toy at a time."""
+    values = problem.layout.tree(truth, problem.fixed)
+
+    def one(key: Array) -> dict[str, Any]:
+        data = simulate(key, values)
+        return {name: data[name] for name in problem.settings.model.ordered(column_names(data))}
+
+    with precision.scope(problem.settings.dtype):
+        keys = jax.vmap(_key)(tickets)
+        try:
+            # Values that do not depend on the key were drawn some other way, once for all toys.
+            jax.eval_shape(jax.vmap(one, out_axes=None), keys)
+            vectorised = False
+        except (TypeError, ValueError, IndexError) as error:
+            vectorised = "vmap" in str(error) and not isinstance(error, jax.errors.JAXTypeError)
+        if vectorised:
+            stacked = jax.device_get(jax.jit(jax.vmap(one))(keys))
+        else:
+            stacked = jax.tree.map(_stack, *map(one, keys), is_leaf=lambda node: not isinstance(node, Mapping))
+    if not stacked:
+        raise ValueError("`simulate` must return data under the names that the model reads.")
+    return jax.tree.map(Each, stacked)
+
+
+def _stack(*arrays: Any) -> np.ndarray:
+    if len({np.shape(array) for array in arrays}) > 1:
+        raise ValueError("`simulate` must return arrays of the same shape every time; for other toys use fit_batch.")
+    return np.stack([np.asarray(array) for array in arrays])

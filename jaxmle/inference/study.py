@@ -1,0 +1,157 @@
+"""How an estimator behaves, from fits to simulated or resampled data."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.display import studies, summary
+from jaxmle.engine import batch
+from jaxmle.engine.estimates import Estimates
+from jaxmle.engine.problem import Problem
+from jaxmle.engine.solve import solve
+from jaxmle.likelihood import checks, information
+from jaxmle.likelihood.surface import Surface
+from jaxmle.solver.status import Status
+from jaxmle.warning import warn
+
+
+def solve_all(problems: Iterable[Problem]) -> tuple[Estimates, Problem | None]:
+    """The fits of all batches as one. It keeps its data if that came in one piece."""
+    parts, kept = [], None
+    for problem in problems:
+        kept = None if parts else problem
+        parts.append(Estimates.of(problem, solve(problem, warm=True)))
+    if kept is not None:
+        return parts[0], kept
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts), None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Study(summary.Printable):
+    """Fits to many samples, and dicts shaped like `values` that compare them with the truth.
+
+    The statistics leave out the fits that `failed` to find a highest point.
+    """
+
+    fits: Any  # a batch
+    _estimates: Estimates
+    _problem: Problem  # of the original data
+    _truth: np.ndarray
+    _simulated: bool  # false for a bootstrap
+
+    def __post_init__(self) -> None:
+        if self.failed > 0.01 * len(self._counted):
+            warn(f"{self._headline()}. The statistics leave the failures out, and may be biased by that.")
+
+    @property
+    def truth(self) -> dict[str, Any]:
+        """What the samples were drawn at; for a bootstrap, the fitted values."""
+        return self._problem.layout.tree(self._truth, self._problem.fixed)
+
+    @property
+    def failed(self) -> int:
+        return int(np.count_nonzero(~self._counted))
+
+    @property
+    def bias(self) -> dict[str, Any]:
+        """The mean estimate, less the truth."""
+        return self._tree(self._mean(self._deviations))
+
+    @property
+    def variance(self) -> dict[str, Any]:
+        """Of the estimates."""
+        count = np.count_nonzero(self._counted)
+        squares = self._mean((self._deviations - self._mean(self._deviations)) ** 2)
+        return self._tree(squares * (count / (count - 1) if count > 1 else np.nan))
+
+    @property
+    def mse(self) -> dict[str, Any]:
+        """The mean squared distance from the truth."""
+        return self._tree(self._mean(self._deviations**2))
+
+    @property
+    def pulls(self) -> dict[str, Any]:
+        """(estimate - truth) / error for each sample; NaN where it has no error."""
+        return self._tree(self._pulls, np.nan)
+
+    @property
+    def coverage(self) -> dict[str, Any]:
+        """How often the truth is within one error, among the fits that have one. 68.3% is right."""
+        return self._tree(self._coverage, np.nan)
+
+    @property
+    def bound(self) -> dict[str, Any]:
+        """The Cramér-Rao bound: the least variance of an unbiased estimator. NaN for a bootstrap."""
+        return self._tree(self._bound)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw each parameter's estimates and pulls, on axes (parameters, 2). Returns the figure."""
+        values = self._truth + self._deviations[self._counted]
+        return studies.draw(ax, self._problem.layout.names, self._truth, values, self._pulls, self._bound)
+
+    @functools.cached_property
+    def _counted(self) -> np.ndarray:
+        return self._estimates.solution.status <= Status.NOT_SMOOTH.value
+
+    @functools.cached_property
+    def _deviations(self) -> np.ndarray:
+        return np.where(self._counted[:, None], self._estimates.solution.x - self._truth, np.nan)
+
+    @property
+    def _pulls(self) -> np.ndarray:
+        return self._deviations / self._estimates.solution.errors
+
+    @property
+    def _coverage(self) -> np.ndarray:
+        return self._mean(np.where(np.isnan(self._pulls), np.nan, np.abs(self._pulls) <= 1))
+
+    @functools.cached_property
+    def _bound(self) -> np.ndarray:
+        scales, toys = np.sqrt(self._mean(self._deviations**2)), self.fits._source
+        if not self._simulated or not np.all(scales > 0):
+            return scales * np.nan
+        try:
+            matrix = batch.call(self._problem, _expected, self._truth, scales)
+        except ValueError:
+            # With no distribution to take expectations over, the toys themselves stand in.
+            if toys is None:
+                return scales * np.nan
+            at = (np.broadcast_to(a, self._deviations.shape) for a in (self._truth, scales))
+            matrix = batch.call_each(toys, _observed, *at).mean(axis=0)
+        if not np.all(np.isfinite(matrix)) or np.linalg.eigvalsh(matrix)[0] <= 0:
+            return scales * np.nan
+        return np.diag(np.linalg.inv(matrix)) * scales**2
+
+    def _mean(self, columns: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return np.nansum(columns, axis=0) / np.count_nonzero(~np.isnan(columns), axis=0)
+
+    def _tree(self, vector: np.ndarray, fixed: float = 0.0) -> dict[str, Any]:
+        layout = self._problem.layout
+        return layout.tree(vector, [np.array(fixed)] * len(layout.slots))
+
+    def _headline(self) -> str:
+        codes, counts = np.unique(self._estimates.solution.status, return_counts=True)
+        tally = ", ".join(f"{count:,} {Status(code)}" for code, count in zip(codes.tolist(), counts, strict=True))
+        return f"{len(self._counted):,} {'toys' if self._simulated else 'resamples'}, {self.failed:,} failed ({tally})"
+
+    def _summary(self) -> summary.Summary:
+        bias, pull = self._mean(self._deviations), self._mean(self._pulls)
+        variance = self._mean((self._deviations - bias) ** 2)
+        return summary.Summary(self._headline(), "", [], studies.table(
+            self._problem.layout.names, self._truth, bias, variance, self._bound, pull,
+            np.sqrt(self._mean((self._pulls - pull) ** 2)), self._coverage, len(self._counted) - self.failed,
+        ))  # fmt: skip
+
+
+def _expected(surface: Surface, x: jax.Array, scales: jax.Array) -> jax.Array:
+    checks.require_distributions(surface.likelihood, "The expected information")
+    return information.expected(surface, x, jax.numpy.diag(scales))
+
+
+def _observed(surface: Surface, x: jax.Array, scales: jax.Array) -> jax.Array:
+    return surface.expand_along(x, jax.numpy.diag(scales)).curvature

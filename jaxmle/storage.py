@@ -1,0 +1,149 @@
+"""A fit in one file: a ZIP of NumPy arrays and a JSON header, with no pickle and no code."""
+
+import contextlib
+import json
+import math
+import os
+import uuid
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmle.engine.estimates import Estimates
+from jaxmle.engine.solution import Solution
+from jaxmle.likelihood.columns import Each
+from jaxmle.likelihood.layout import Layout
+from jaxmle.likelihood.tracing import Form, Slot
+
+FORMAT, VERSION = "jaxmle fit", 1
+
+
+class Record(NamedTuple):
+    """All of a fit but its model and its data."""
+
+    estimates: Estimates
+    notes: tuple[str, ...]
+    factors: dict[str, Any]  # weights and frequencies
+    maxima: tuple[Solution, ...]
+
+
+def save(record: Record, path: str | os.PathLike[str]) -> None:
+    """Whatever happens, the path holds either its old contents or the whole new file."""
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            write(record, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except FileNotFoundError:
+        raise FileNotFoundError(f"Cannot save to {os.fspath(path)!r}: its folder does not exist.") from None
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            temporary.unlink()
+
+
+def write(record: Record, file: BinaryIO) -> None:
+    estimates, arrays = record.estimates, dict[str, Any]()
+    layout = estimates.layout
+
+    def encoded(node: Any) -> Any:
+        """A tree as JSON, with its arrays set aside."""
+        if node is None or isinstance(node, str | int):
+            return node
+        if isinstance(node, Each):
+            return {"each": encoded(node.values)}
+        if isinstance(node, dict):
+            return {"dict": [[key if key is None or isinstance(key, int) else str(key), encoded(v)] for key, v in node.items()]}
+        if isinstance(node, tuple | list):
+            return {"list" if isinstance(node, list) else "tuple": [encoded(item) for item in node]}
+        arrays[f"array{len(arrays)}"] = np.asarray(node)
+        return {"array": len(arrays) - 1}
+
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "parameters": [[name, encoded(_skeleton(structure))] for name, structure in layout.structures],
+        "slots": [[s.name, s.label, s.shape, s.dtype.name, int(s.form), list(free)] for s, free, _ in layout.spans()],
+        "information": estimates.information,
+        "notes": record.notes,
+        "solutions": [encoded(solution._asdict()) for solution in (estimates.solution, *record.maxima)],
+        "factors": encoded(record.factors),
+    } | {name: encoded(getattr(estimates, name)) for name in ("fixed", "limits", "observations", "bias")}
+    np.savez(file, allow_pickle=False, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+
+
+def _skeleton(structure: Any) -> Any:
+    """The parameter's tree with numbers for leaves. A class, which is code, becomes a plain container."""
+    numbers = iter(range(structure.num_leaves))
+
+    def plain(node: Any) -> Any:
+        if node.node_data() is None:
+            return next(numbers)
+        (kind, keys), children = node.node_data(), [plain(child) for child in node.children()]
+        if kind is dict:
+            return dict(zip(keys, children, strict=True))
+        return None if kind is type(None) else children if kind is list else tuple(children)
+
+    return plain(structure)
+
+
+def load(path: str | os.PathLike[str]) -> Record:
+    with open(path, "rb") as file:
+        return read(file, repr(os.fspath(path)))
+
+
+def read(file: BinaryIO, name: str) -> Record:
+    try:
+        with zipfile.ZipFile(file) as archive:
+
+            def array(entry: str) -> np.ndarray:
+                with archive.open(f"{entry}.npy") as member:
+                    found = np.lib.format.read_array(member, allow_pickle=False)
+                    member.read()  # to its end, which verifies the checksum
+                found.flags.writeable = False
+                return found
+
+            header = json.loads(array("header").tobytes())
+            if header["format"] == FORMAT and header["version"] <= VERSION:
+                return _decoded(header, array)
+            problem = (
+                f"has format version {header['version']}, and this jaxmle reads up to {VERSION}. It is from a newer release: upgrade jaxmle"
+                if header["format"] == FORMAT
+                else "is not a saved fit"
+            )
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, LookupError, TypeError, ValueError, RuntimeError, MemoryError) as error:
+        raise ValueError(f"{name} is not a saved fit, or is truncated or damaged ({error}).") from None
+    raise ValueError(f"{name} {problem}.")
+
+
+def _decoded(header: dict[str, Any], array: Any) -> Record:
+    def decoded(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        ((kind, content),) = node.items()
+        if kind == "array":
+            return array(f"array{content}")
+        if kind == "each":
+            return Each(decoded(content))
+        if kind == "dict":
+            return {key: decoded(value) for key, value in content}
+        return {"list": list, "tuple": tuple}[kind](map(decoded, content))
+
+    slots = tuple(Slot(name, label, tuple(shape), np.dtype(dtype), Form(form)) for name, label, shape, dtype, form, _ in header["slots"])
+    free = tuple(
+        range(len(entry[-1])) if len(entry[-1]) == math.prod(slot.shape) else tuple(entry[-1])
+        for entry, slot in zip(header["slots"], slots, strict=True)
+    )
+    structures = tuple((name, jax.tree.structure(decoded(tree))) for name, tree in header["parameters"])
+    solution, *maxima = (Solution(**decoded(fields)) for fields in header["solutions"])
+    layout, fields = Layout(structures, slots, free), [decoded(header[name]) for name in ("fixed", "limits", "observations")]
+    if solution.x.shape != (*solution.status.shape, layout.size):
+        raise ValueError("its arrays do not match its names")
+    estimates = Estimates(solution, fields[0], fields[1], fields[2], layout, header["information"], decoded(header["bias"]))
+    return Record(estimates, tuple(header["notes"]), decoded(header["factors"]), tuple(maxima))

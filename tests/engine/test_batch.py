@@ -1,0 +1,187 @@
+"""Batches as users need them: mixed fortunes, ragged data, devices and files."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxmle as jm
+from benchmarks import spots
+from benchmarks.timing import flat
+from jaxmle.engine.effort import Effort
+from jaxmle.engine.resident import solve_resident
+
+START = {"loc": 0, "scale": 1}
+
+
+@pytest.fixture(scope="module")
+def images():
+    grid, counts, starts = spots.simulate(2100)
+    return grid, counts, starts, spots.fit(grid, counts, starts)
+
+
+def test_batch_agrees_with_single_fits_and_float32_with_float64(images):
+    grid, counts, starts, fits = images
+    for i in (0, 1234):
+        one = jm.fit(spots.spot, grid | {"n": counts[i]}, dict(zip(spots.NAMES, starts[i], strict=True)))
+        assert_allclose((flat(fits[i].values) - flat(one.values)) / flat(one.errors), 0, atol=1e-6)
+        assert_allclose(fits.covariance[i], one.covariance, rtol=1e-4, atol=1e-8)
+    rough = spots.fit(grid, counts, starts, dtype="float32")
+    assert rough.ok.all()
+    assert rough.values["x0"].dtype == np.float32
+    assert np.abs((flat(rough.values) - flat(fits.values)) / flat(fits.errors)).max() < 0.02
+
+
+def test_hopeless_fits_get_their_own_status_and_disturb_nobody(images):
+    grid, counts, starts, clean = images
+    counts = counts.copy()
+    counts[::100], counts[1::100, 3, 3] = 0, np.nan
+    fits, spoilt = spots.fit(grid, counts, starts), np.arange(len(counts)) % 100 < 2
+    assert_array_equal(fits.ok, ~spoilt)
+    assert_array_equal(fits.values["x0"][~spoilt], clean.values["x0"][~spoilt])
+    assert fits[1].status is jm.Status.NOT_FINITE
+    assert "refit()" in fits[0].message
+    assert "2,058 CONVERGED" in str(fits)
+    assert fits.to_frame()["status"].value_counts()["NOT_FINITE"] == 21
+
+
+def test_a_minority_of_slow_fits_is_not_given_up():
+    starts = np.where(np.arange(2000) % 50 == 0, 1e30, 1.0)
+    fits = jm.fit_batch(norm.logpdf, {"x": [-1.0, 1.0]}, {"scale": jm.each(starts)})
+    assert_allclose(fits.values["scale"], 1)
+
+
+def test_new_batch_size_and_memory_map_compile_nothing(images, compilations, tmp_path):
+    grid, counts, starts, fits = images
+    np.save(tmp_path / "spots.npy", counts[:700].astype(">u2"))
+    with compilations() as seen:
+        mapped = spots.fit(grid, np.load(tmp_path / "spots.npy", mmap_mode="r"), starts[:700])
+    assert not seen
+    assert_array_equal(mapped.loglik, fits.loglik[:700])
+
+
+def test_device_arrays_give_device_results(images):
+    grid, counts, starts, fits = images
+    placed = spots.fit(grid, jnp.asarray(counts[:300], np.int32), starts[:300])
+    assert isinstance(placed.values["x0"], jax.Array)
+    assert_array_equal(placed.errors["x0"], fits.errors["x0"][:300])
+
+
+def test_the_path_for_accelerators_gives_the_same(images):
+    grid, counts, starts, _ = images
+    counts = counts[:300].copy()
+    counts[7] = np.nan
+    fits = spots.fit(grid, counts, starts[:300])
+    solution = solve_resident(fits._source, Effort.of(fits._source, warm=False))
+    assert isinstance(solution.x, jax.Array)
+    assert_array_equal(solution.status, fits.status)
+    assert_array_equal(solution.x, flat(fits.values))
+
+
+def test_questions_on_a_batch(images):
+    fits = images[-1][:400]
+    lower, upper = fits.interval("x0")
+    assert_allclose([lower[5], upper[5]], fits[5].interval("x0"), rtol=1e-7)
+    volume = fits.propagate(lambda height, width: 2 * np.pi * height * width**2)
+    assert_allclose(volume.error[5], fits[5].propagate(lambda height, width: 2 * np.pi * height * width**2).error)
+    test = fits.goodness_of_fit()
+    assert_allclose(test.pvalue[5], fits[5].goodness_of_fit().pvalue)
+    assert abs(test.pvalue.mean() - 0.5) < 4 / np.sqrt(12 * 400)
+
+
+def test_progress_bar(capsys):
+    jm.fit_batch(norm.logpdf, {"x": [-1.0, 1.0]}, {"scale": jm.each([1, 2.0])}, progress=True)
+    assert "100%" in capsys.readouterr().err
+
+
+def samples(lengths):
+    rng = np.random.default_rng(0)
+    return [rng.normal(3, 2, length) for length in lengths]
+
+
+def test_ragged_batch_compiles_once(compilations):
+    xs = samples(range(5, 200, 3))
+    with compilations() as seen:
+        fits = jm.fit_batch(norm.logpdf, {"x": jm.each(xs)}, START)
+    assert len(seen) == 1
+    assert_allclose(fits.errors["loc"], [x.std() / np.sqrt(len(x)) for x in xs], rtol=1e-6)
+    assert_allclose(fits.bic - fits.aic, [2 * np.log(len(x)) - 4 for x in xs])
+    assert_allclose(np.transpose(fits.interval("loc"))[9], fits[9].interval("loc"), rtol=1e-6)
+    assert_allclose(fits[2:4].refit(fixed={"loc": 3}).values["scale"], [np.sqrt(np.mean((x - 3) ** 2)) for x in xs[2:4]])
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (lambda x, a: norm.logpdf(x - x.mean(), 0, a), np.std),
+        (lambda x, a: norm.logpdf(x, a * len(x)), lambda x: x.mean() / len(x)),
+        (lambda x, a: norm.logpdf(x, a * x.shape[0]), lambda x: x.mean() / len(x)),
+    ],
+    ids=["mean", "len", "shape"],
+)
+def test_ragged_rows_that_are_not_independent_are_not_padded(model, expected):
+    xs = samples([4, 9, 4])
+    fits = jm.fit_batch(model, {"x": jm.each(xs)}, {"a": 1})
+    assert_allclose(fits.values["a"], list(map(expected, xs)))
+
+
+@pytest.mark.parametrize("length", [20_011, 20_000])
+def test_blocks_of_rows_give_the_closed_form(length):
+    rng = np.random.default_rng(0)
+    x, group = rng.normal(size=length), rng.integers(30, size=length)
+    y = rng.normal(x + group / 10)
+    fit = jm.fit(lambda x, y, a, b: norm.logpdf(y, a + b * (x - x.mean())), {"x": x, "y": y}, {"a": 0, "b": 0})
+    assert_allclose([*fit.values.values(), fit.errors["a"]], [y.mean(), np.polyfit(x, y, 1)[0], length**-0.5])
+    fit = jm.fit(lambda g, y, m: norm.logpdf(y, m[g]), {"g": group, "y": y}, {"m": np.zeros(30)})
+    assert_allclose(fit.values["m"], np.bincount(group, y) / np.bincount(group))
+    assert_allclose(fit.errors["m"], np.bincount(group) ** -0.5)
+
+
+SPREAD = """
+import sys, jax
+if len(sys.argv) > 1:
+    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+import numpy as np, jaxmle as jm
+from jax.scipy.stats import norm
+from numpy.testing import assert_allclose
+
+x, start = np.random.default_rng(0).normal(3, 2, (1003, 9)), {"loc": 0, "scale": 1}
+assert len(jax.devices()) == 4
+fits = jm.fit_batch(norm.logpdf, {"x": jm.each(x)}, start, devices=jax.devices())
+assert_allclose([fits.values["loc"], fits.errors["loc"]], [x.mean(1), x.std(1) / 3], rtol=1e-6)
+fit = jm.fit(norm.logpdf, {"x": x.ravel()}, start, devices=jax.devices())
+assert_allclose([fit.values["loc"], fit.errors["loc"]], [x.mean(), x.std() / x.size**0.5])
+assert_allclose(np.diff(fit.interval("loc")), 2 * fit.errors["loc"], rtol=1e-4)
+assert "CONVERGED" in str(fit)
+"""
+
+
+def launch(devices, *arguments):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+    environment = {name: value for name, value in environment.items() if "proxy" not in name.lower()}
+    return subprocess.Popen([sys.executable, "-c", SPREAD, *arguments], env=environment)
+
+
+def finish(processes):
+    try:
+        return [process.wait(200) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_several_devices():
+    assert finish([launch(4)]) == [0]
+
+
+def test_two_processes():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    assert finish([launch(2, address, rank) for rank in "01"]) == [0, 0]

@@ -1,0 +1,97 @@
+"""Toys, the bootstrap and the corrections for small samples."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+import jaxmle as jm
+from jaxmle.distributions import Exponential, Normal, Poisson
+
+X, TOYS = np.array([0.3, 1.9, 1.1, 3.2, 0.6]), 4000
+
+
+def normal(x, mean, variance):
+    return jm.observe(x, Normal(mean, jnp.sqrt(variance)))
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return jm.fit(normal, {"x": X}, {"mean": 0, "variance": 1})
+
+
+def test_bias_of_a_normal_variance(fit):
+    toys = fit.toys(TOYS, truth={"variance": 2})
+    assert toys.failed == 0
+    assert_allclose(toys.bias["variance"], -2 / 5, atol=4 * np.sqrt(1.28 / TOYS))
+    assert_allclose(toys.variance["mean"], 2 / 5, rtol=4 * np.sqrt(2 / TOYS))
+    assert_allclose(toys.mse["variance"], toys.variance["variance"] + toys.bias["variance"] ** 2, rtol=1e-3)
+    assert_allclose(list(toys.bound.values()), [2 / 5, 8 / 5])
+    assert_allclose(toys.coverage["mean"], 1 - 2 * stats.t.sf(np.sqrt(4 / 5), 4), atol=4 * 0.5 / np.sqrt(TOYS))
+    assert_array_equal(fit.toys(10, truth={"variance": 2}).pulls["mean"], toys.pulls["mean"][:10])
+    assert "Cramér-Rao" in str(toys)
+    assert len(toys.plot().axes) == 4
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [lambda key: jax.random.normal(key, (5,)), lambda key: np.random.default_rng(jax.random.key_data(key).tolist()).normal(size=5)],
+    ids=["jax", "numpy"],
+)
+def test_bare_density_needs_simulate(draw):
+    fit = jm.fit(norm.logpdf, {"x": X}, {"loc": 0})
+    with pytest.raises(ValueError, match="simulate="):
+        fit.toys(10)
+    toys = fit.toys(400, simulate=lambda key, values: {"x": values["loc"] + draw(key)})
+    assert_allclose(toys.variance["loc"], 1 / 5, rtol=4 * np.sqrt(2 / 400))
+    assert_allclose(toys.bound["loc"], 1 / 5)
+
+
+def test_autoregression_needs_simulate():
+    fit = jm.fit(lambda x, a: jm.observe(x[1:], Normal(a * x[:-1], 2)), {"x": X}, {"a": 0})
+    with pytest.raises(ValueError, match="autoregression"):
+        fit.toys(10)
+
+
+def test_failed_toys_are_counted():
+    fit = jm.fit(lambda n, a: jm.observe(n, Poisson(jnp.exp(a))), {"n": [1, 1]}, {"a": 0})
+    with pytest.warns(jm.FitWarning, match="NO_MAXIMUM"):
+        toys = fit.toys(200)
+    assert_allclose(toys.failed / 200, np.exp(-2), atol=0.08)
+
+
+def test_constraints_keep_their_information():
+    def model(y, mu, b):
+        return {"rows": jm.observe(y, Normal(mu + b, 1)), "constraint": jm.observe(0, Normal(b, 1))}
+
+    y = np.random.default_rng(0).normal(size=50)
+    fit = jm.fit(model, {"y": y}, {"mu": 0, "b": 0}, covariance="sandwich")
+    assert_allclose(fit.errors["mu"], np.sqrt(1 + y.var() / 50))
+    for study in (fit.toys(2000), fit.bootstrap(2000)):
+        assert_allclose(study.variance["mu"], 1.02, rtol=4 * np.sqrt(2 / 2000))
+
+
+def test_bootstrap_of_a_bare_mean():
+    x = np.random.default_rng(0).exponential(3, 40)
+    study = jm.fit(norm.logpdf, {"x": x}, {"loc": 0}).bootstrap(TOYS)
+    assert_allclose(study.variance["loc"], x.var() / 40, rtol=5 * np.sqrt(2 / TOYS))
+    assert "resamples" in str(study)
+
+
+def test_bias_correction(fit):
+    assert_allclose(list(fit.bias_corrected().values.values()), [X.mean(), X.var() * 6 / 5])
+    rate = jm.fit(lambda x, rate: jm.observe(x, Exponential(1 / rate)), {"x": X}, {"rate": 1})
+    assert_allclose(rate.bias_corrected().values["rate"], 4 / 5 / X.mean(), rtol=1e-9)
+    count = jm.fit(lambda n, a: jm.observe(n, Poisson(jnp.exp(a))), {"n": [3, 5]}, {"a": 0})
+    assert_allclose(count.bias_corrected().values["a"], np.log(4) + 1 / 16)
+
+
+def test_calibrated_interval_of_five_values_covers(fit):
+    def coverage(ends):
+        return 1 - 2 * stats.t.sf(np.diff(ends)[0] / 2 / stats.sem(X), 4)
+
+    assert_allclose(coverage(fit.interval("mean", cl=0.95)), 0.902, atol=0.002)
+    assert_allclose(coverage(fit.interval("mean", cl=0.95, calibrate=TOYS)), 0.95, atol=0.01)
