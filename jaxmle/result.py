@@ -148,7 +148,11 @@ class Fit(Questions, summary.Printable):
             raise TypeError("Only a batch can be indexed, by position. For a parameter, use fit.values[name].")
         index = index if isinstance(index, slice) else np.asarray(index)[()]
         np.broadcast_to(0, len(self))[index]  # raises IndexError, where JAX would clamp
-        return Fit(self._estimates.take(index), self._source and self._source.take(index))
+        estimates = self._estimates.take(index)
+        if self._source is None or precision.under_transform():
+            return Fit(estimates)
+        with precision.scope(self._source.settings.dtype):
+            return Fit(estimates, self._source.take(index))
 
     def __iter__(self) -> Iterator["Fit"]:
         return (self[i] for i in range(len(self)))

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxmle.engine.estimates import Estimates
 from jaxmle.engine.solution import Solution
+from jaxmle.likelihood.binding import Skeleton
 from jaxmle.likelihood.columns import Each
 from jaxmle.likelihood.layout import Layout
 from jaxmle.likelihood.tracing import Form, Slot
@@ -90,7 +91,7 @@ def _skeleton(structure: Any) -> Any:
             return dict(zip(keys, children, strict=True))
         return None if kind is type(None) else children if kind is list else tuple(children)
 
-    return plain(structure)
+    return tuple(numbers) if isinstance(structure, Skeleton) else plain(structure)
 
 
 def load(path: str | os.PathLike[str]) -> Record:

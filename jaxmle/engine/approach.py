@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxmle.engine import batch, precision
 from jaxmle.engine.finish import Normalised
 from jaxmle.engine.problem import Problem
 from jaxmle.likelihood import derivatives
+from jaxmle.likelihood.binding import Skeleton
 from jaxmle.likelihood.surface import Surface
 
 MANY_PARAMETERS = 300  # from here on, a dense Hessian at every step would dominate
@@ -69,7 +71,12 @@ class _Stage:
         zeros, objective = [jnp.zeros((), start.dtype)] * len(layout.slots), Normalised.of(surface)
 
         def tree(x: Array) -> dict[str, Any]:
-            return layout.tree(x, zeros)
+            arrays = iter(layout.unpack(x, zeros))
+            # An optimiser cannot take a pytree that also holds functions; it gets the arrays.
+            return {
+                name: (list if isinstance(structure, Skeleton) else structure.unflatten)(itertools.islice(arrays, structure.num_leaves))
+                for name, structure in layout.structures
+            }
 
         def vector(parameters: dict[str, Any]) -> Array:
             leaves = jax.tree.leaves([parameters[name] for name, _ in layout.structures])

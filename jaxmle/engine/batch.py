@@ -147,15 +147,18 @@ def call(problem: Problem, function: Callable[..., Any], *arrays: Any) -> Any:
         return jax.tree.map(np.asarray, problem.programs.call(function, inputs, *arrays))
 
 
-def call_each(problem: Problem, function: Callable[..., Any], *arrays: Any) -> Any:
-    """`call` for each row of the arrays. In a batch, row i uses the data of fit i."""
+def call_each(problem: Problem, function: Callable[..., Any], *arrays: Any, shared: tuple[Any, ...] = ()) -> Any:
+    """`call` for each row of the arrays, followed by the `shared` ones.
+
+    In a batch, row i uses the data of fit i.
+    """
     width = min(width_for(problem, derivatives=False), 2048) * len(problem.settings.devices or [None])
     results: dict[int, Any] = {}
 
     def run(index: np.ndarray) -> None:
         place = as_slice(index)
         parts = [padded(array[place], width, array.dtype) for array in map(np.asarray, arrays)]
-        found = problem.programs.calls(function, problem.per_fit, blocks.many(place, width), *parts)
+        found = problem.programs.calls(function, problem.per_fit, blocks.many(place, width), parts, shared)
         results[index[0]] = jax.tree.map(lambda a: np.asarray(a)[: len(index)], found)
 
     with Blocks(problem, len(arrays[0])) as blocks:

@@ -41,7 +41,8 @@ class Blocks(contextlib.AbstractContextManager["Blocks"]):
     def __init__(self, problem: Problem, total: int, progress: bool | None = False) -> None:
         self.problem, self.devices, self.bar = problem, problem.settings.devices, None
         self.dtypes = [problem.likelihood.program.types[v].dtype for v in problem.likelihood.program.inputs]
-        self.inputs = placement.shared(problem.inputs, problem.per_fit, self.devices, problem.fits is None)
+        with precision.scope(problem.settings.dtype):
+            self.inputs = placement.shared(problem.inputs, problem.per_fit, self.devices, problem.fits is None)
         # Processes must meet in the same order. On a GPU, one thread transfers while one computes.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.threads = (cores or 1) if placement.is_cpu(None) else 2

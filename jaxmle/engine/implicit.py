@@ -36,7 +36,9 @@ def connect(
         curvature = -jax.vmap(linear)(jnp.eye(len(right), dtype=right.dtype))
         return -inverse_of(curvature, unused)[0] @ right
 
-    x = centre + basis @ lax.custom_root(balance, jnp.zeros_like(found), lambda _, z: z, solve_linear)
+    # Under `vmap`, a root that is the same for all fits cannot have a derivative for each.
+    zero = unused * jnp.zeros_like(found)
+    x = centre + basis @ lax.custom_root(balance, zero, lambda _, z: z, solve_linear)
     local, covariance = surface.expand(x, True), finish.covariance(surface, x, basis, programs.covariance)
     meaningful = ~jnp.isnan(solution.covariance) & ~solution.held & ~solution.held[:, None]
     return solution._replace(

@@ -1,5 +1,6 @@
 """A likelihood with its numbers: everything that a solve needs."""
 
+import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,8 +74,11 @@ class Problem(NamedTuple):
         return found
 
     def inputs_of(self, index: Any) -> tuple[Any, ...]:
+        """A batch keeps the compact types that it was given; a single fit has the program's."""
+        program, single = self.likelihood.program, isinstance(index, numbers.Integral)
         return tuple(
-            a[index] if own else a for a, own in zip(self.inputs, self.per_fit, strict=True)
+            a if not own else np.asarray(a[index], program.types[v].dtype) if single else a[index]
+            for a, own, v in zip(self.inputs, self.per_fit, program.inputs, strict=True)
         )
 
     def take(self, index: Any) -> "Problem":

@@ -96,10 +96,10 @@ class Programs:
     def _values(self, per_fit: PerFit, inputs: Inputs, points: Array) -> Array:
         return self._across_lanes(per_fit, inputs)(Surface.value, points.T)
 
-    def _calls(self, function: Callable[..., Any], per_fit: PerFit, inputs: Inputs, *arrays: Any) -> Any:
+    def _calls(self, function: Callable[..., Any], per_fit: PerFit, inputs: Inputs, arrays: Any, shared: Any) -> Any:
         axes = tuple(0 if own else None for own in per_fit)
         one = functools.partial(self.call_one, function)
-        return jax.vmap(one, (axes, *[0] * len(arrays)))(inputs, *arrays)
+        return jax.vmap(one, (axes, *[0] * len(arrays), *[None] * len(shared)))(inputs, *arrays, *shared)
 
     def _finish(self, surface: Surface, end: Maximum, controls: Array, basis: Array | None = None) -> Maximum:
         return finish(surface, end, controls, self.covariance, basis)

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxmle.engine import precision
@@ -53,7 +52,7 @@ def _replay(problem: Problem, arguments: Mapping[str, Any]) -> Terms:
     known = dict(zip(program.inputs[len(traced.slots) :], problem.inputs[len(traced.slots) :], strict=True))
     for name, _ in (*traced.parameters, *traced.data):
         variables = [v for v, slot in zip(program.inputs, traced.slots, strict=False) if slot.name == name]
-        for variable, leaf in zip(variables, jax.tree.leaves(arguments.get(name)), strict=False):
+        for variable, leaf in zip(variables, binding.arrays_of(arguments.get(name)), strict=False):
             known[variable] = jnp.asarray(leaf).astype(program.types[variable].dtype)
 
     wanted = [[t.rows] if t.value is None else [t.value, *t.parameters] for t in terms]

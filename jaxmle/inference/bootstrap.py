@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,7 +12,7 @@ from jaxmle.engine.remodel import Terms, remodel
 from jaxmle.engine.solution import Solution
 from jaxmle.inference.simulation import chunks
 from jaxmle.likelihood import checks, information
-from jaxmle.likelihood.binding import FREQUENCIES
+from jaxmle.likelihood.binding import FREQUENCIES, arrays_of
 from jaxmle.likelihood.columns import Each
 from jaxmle.likelihood.terms import Term
 
@@ -31,7 +30,7 @@ def resampled_problems(problem: Problem, solution: Solution, count: int, seed: i
     def tilted(terms: Terms, arguments: dict[str, Any]) -> Terms:
         if root is None:
             return terms
-        leaves = jax.tree.leaves([arguments[name] for name, _ in layout.structures])
+        leaves = arrays_of([arguments[name] for name, _ in layout.structures])
         return terms | {"(tilt)": jnp.vdot(arguments["(tilt)"], layout.pack(leaves, best.dtype) - best)}
 
     for tickets in groups:

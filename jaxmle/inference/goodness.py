@@ -19,7 +19,7 @@ from jaxmle.solver.status import Status
 
 EXACT, MOMENTS, SIMULATED = "against χ²", "against its exact mean and variance", "against simulation"
 # How far a deviance's moments may be from those of χ², in its standard deviations.
-NEGLIGIBLE, MILD = 0.07, 0.25
+NEGLIGIBLE, MILD = 0.1, 0.25
 MANY_BINS = 1000  # from here on, a deviance is nearly normal whatever the counts
 ALARM, ROUGH_ALARM = 1e-3, 1e-6  # p-values at which a plain fit warns
 MOST_TOYS, FEWEST_TOYS, TOY_ELEMENTS = 1999, 199, 2 * 10**6

@@ -58,7 +58,7 @@ def toy_problems(
     draw = _Draw(tuple(_capacity(problem, truth, term) for term in observed_terms(problem.likelihood)))
     for tickets in groups:
         try:
-            drawn = batch.call_each(problem, draw, tickets, np.broadcast_to(truth, (len(tickets), len(truth))))
+            drawn = batch.call_each(problem, draw, tickets, shared=(truth,))
         except ValueError as error:
             raise ValueError(f"{error} Pass simulate=, a function (key, values) -> data.") from None
         yield _with_values(problem, truth, drawn)

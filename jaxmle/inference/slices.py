@@ -97,7 +97,8 @@ class Slicer:
         """For each parameter, a first guess at the distance over which W falls by a half."""
         top = self.top
         with np.errstate(all="ignore"):
-            by_slope = np.where(top.held, 0.5 / np.abs(top.score), np.nan)
+            stiffness = np.abs(np.diagonal(top.hessian, axis1=1, axis2=2))
+            by_slope = np.where(top.held, 1 / np.fmax(2 * np.abs(top.score), np.sqrt(stiffness)), np.nan)
         scales = np.ones_like(top.x)
         for guess in (0.01 * np.abs(top.x), by_slope, top.errors):
             scales = np.where(np.isfinite(guess) & (guess > 0), guess, scales)

@@ -58,7 +58,8 @@ def _end(
     fixed, best, limit, target = lax.stop_gradient((inputs, top, bound, jnp.sqrt(2 * drop)))
     origin, error = best.x[index], best.errors[index]
     room = jnp.abs(limit - origin)
-    scale = jnp.where(error > 0, error, jnp.minimum(0.5 / jnp.abs(best.score[index]), jnp.abs(origin) + 1))
+    steepness = jnp.fmax(2 * jnp.abs(best.score[index]), jnp.sqrt(jnp.abs(best.hessian[index, index])))
+    scale = jnp.where(error > 0, error, 1 / steepness)
     close = 10 * jnp.finfo(origin.dtype).eps ** 0.5
 
     def advance(walk: _Walk) -> _Walk:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.tree_util import PyTreeDef
 
 from jaxmle.likelihood.columns import Each, Numeric, column_names, numeric
 
@@ -31,9 +30,35 @@ class Entry(NamedTuple):
         return tuple(self.value.shape[self.per_fit :])
 
 
+class Skeleton(NamedTuple):
+    """The structure of a pytree that also holds functions or flags, as a network may."""
+
+    structure: Any
+    others: tuple[tuple[int, Any], ...]  # those leaves, with their positions
+
+    @property
+    def num_leaves(self) -> int:
+        return self.structure.num_leaves - len(self.others)
+
+    def unflatten(self, arrays: Iterable[Any]) -> Any:
+        leaves = list(arrays)
+        for position, leaf in self.others:
+            leaves.insert(position, leaf)
+        return self.structure.unflatten(leaves)
+
+
+def arrays_of(tree: Any) -> list[Any]:
+    """The leaves of an argument, without those that its `Skeleton` holds."""
+    return [leaf for leaf in jax.tree.leaves(tree) if not _is_inert(leaf)]
+
+
+def _is_inert(leaf: Any) -> bool:
+    return callable(leaf) or isinstance(leaf, bool)
+
+
 class Argument(NamedTuple):
     name: str
-    structure: PyTreeDef
+    structure: Any  # a PyTreeDef or a Skeleton
     entries: tuple[Entry, ...]
 
 
@@ -166,8 +191,11 @@ def _flatten(name: str, value: Any, source: str, is_leaf: Callable[[Any], bool])
         raise TypeError(f"`{source}` entry {name!r} is None; it must hold numbers.")
     value = jax.tree.map(expand, value, is_leaf=is_leaf)
     leaves, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf)
-    entries = []
-    for path, leaf in leaves:
+    entries, others = [], []
+    for position, (path, leaf) in enumerate(leaves):
+        if path and source != "data" and _is_inert(leaf):
+            others.append((position, leaf))
+            continue
         label, per_fit = name + jax.tree_util.keystr(path), isinstance(leaf, Each)
         array = numeric(leaf.values if per_fit else leaf, f"`{source}` entry {label!r}")
         if per_fit and np.ndim(array) == 0:
@@ -175,4 +203,4 @@ def _flatten(name: str, value: Any, source: str, is_leaf: Callable[[Any], bool])
                 f"jm.each needs one value per fit, but `{source}` entry {label!r} is a single number."
             )
         entries.append(Entry(label, array, per_fit))
-    return Argument(name, structure, tuple(entries))
+    return Argument(name, Skeleton(structure, tuple(others)) if others else structure, tuple(entries))

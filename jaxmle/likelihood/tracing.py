@@ -14,6 +14,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxmle.likelihood import derivatives
 from jaxmle.likelihood.binding import Argument, Entry, Signature
+from jaxmle.likelihood.columns import is_readable
 from jaxmle.likelihood.fingerprint import fingerprint
 from jaxmle.likelihood.mending import mend
 from jaxmle.likelihood.program import Builder, Program
@@ -69,10 +70,7 @@ def trace(
     arguments = [*parameters, *data]
     names = [argument.name for argument in arguments for _ in argument.entries]
     entries = [entry for argument in arguments for entry in argument.entries]
-    loosest = [
-        Form.FLOAT if free else _loosest(e) for e, free in itertools.zip_longest(entries, fitted)
-    ]
-    forms, closed, returned = _find_forms(model, arguments, loosest)
+    forms, closed, returned = _find_forms(model, arguments, fitted)
 
     slots = tuple(
         Slot(name, entry.label, entry.shape, _dtype(entry, form), form)
@@ -130,7 +128,9 @@ def unflatten(structures: Sequence[tuple[str, PyTreeDef]], leaves: Sequence[Any]
 
 def _loosest(entry: Entry) -> Form:
     if entry.value.dtype.kind not in "biu":
-        return Form.FLOAT
+        # Labels often arrive as floats, from a text file or from a column that once had gaps.
+        whole = entry.value.dtype.kind == "f" and entry.shape and is_readable(entry.value)
+        return Form.NATIVE if whole and np.all(np.mod(np.nan_to_num(entry.value, nan=0.5), 1) == 0) else Form.FLOAT
     known = entry.value.ndim == 0 and not isinstance(entry.value, jax.core.Tracer)
     return Form.STATIC if known else Form.NATIVE
 
@@ -144,13 +144,16 @@ def _dtype(entry: Entry, form: Form) -> np.dtype:
 
 
 def _find_forms(
-    model: Signature, arguments: Sequence[Argument], loosest: list[Form]
+    model: Signature, arguments: Sequence[Argument], fitted: Sequence[bool]
 ) -> tuple[list[Form], Any, Any]:
     """Floats wherever the model allows: whole numbers overflow, and booleans add wrongly."""
-    forms = [Form.FLOAT] * len(loosest)
+    entries = [entry for argument in arguments for entry in argument.entries]
+    forms = [Form.FLOAT] * len(entries)
     try:
         return forms, *_trace_as(model, arguments, forms)
     except (TypeError, ValueError, IndexError):
+        pairs = itertools.zip_longest(entries, fitted)
+        loosest = [Form.FLOAT if free else _loosest(entry) for entry, free in pairs]
         if forms == loosest:
             raise
     forms, found = list(loosest), _trace_as(model, arguments, loosest)

@@ -1,5 +1,7 @@
 """Combinators against iminuit's cost functions, SciPy's fits and closed forms."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import mpmath as mp
@@ -136,7 +138,7 @@ def test_incomplete_functions_over_wide_ranges():
         gamma, beta = log_gamma_tails(a, a * ratio), log_beta_tails(a, b, -np.log1p(1 / odds), -np.log1p(odds))
         bend = jax.jit(jax.grad(jax.grad(lambda a: log_gamma_tails(a, 7.0)[1])))(2.5)
     x = odds / (1 + odds)
-    expected = [special.gammainc(a, a * ratio), special.gammaincc(a, a * ratio), special.betainc(a, b, x), special.betainc(b, a, 1 / (1 + odds))]
+    expected = [special.gammainc(a, a * ratio), special.gammaincc(a, a * ratio), special.betainc(a, b, x), np.where(odds < 1, special.betaincc(a, b, x), special.betainc(b, a, 1 / (1 + odds)))]
     assert_allclose(np.exp([*gamma, *beta]), expected, rtol=1e-9, atol=1e-290)
     assert_allclose(bend, float(mp.diff(lambda a: mp.log(mp.gammainc(a, 7, regularized=True)), 2.5, 2)), rtol=1e-10)
 
@@ -245,18 +247,46 @@ def test_any_object_with_log_prob(family):
 
 
 PUBLISHED = reference.load("published")
+OBSERVED = {
+    "bearings_expexp": lambda t, rate, shape: jm.observe(t, jd.Density(lambda t: (shape - 1) * jnp.log(-jnp.expm1(-rate * t)) - rate * t, 0, None)),
+    "beetles_cloglog": lambda dose, n, k, a, b: jm.observe(k, jd.Binomial(n, -jnp.expm1(-jnp.exp(a + b * dose)))),
+    "bod_first_order": lambda x, y, A, lrc, sigma: jm.observe(y, jd.Normal(-A * jnp.expm1(-jnp.exp(lrc) * x), sigma)),
+    "budworm_logit": lambda ldose, male, n, k, a_f, a_m, slope: jm.observe(k, jd.Binomial(n, logits=jnp.where(male, a_m, a_f) + slope * ldose)),
+    "dobson_poisson": lambda y, outcome, treatment, b0, o2, o3, t2, t3: jm.observe(y, jd.Poisson(jnp.exp(b0 + jnp.array([0, o2, o3])[outcome - 1] + jnp.array([0, t2, t3])[treatment - 1]))),
+    "faithful_mixture": lambda x, w, mu1, mu2, var1, var2: jm.observe(x, jd.Mixture([w, 1 - w], [jd.Normal(mu1, var1**0.5), jd.Normal(mu2, var2**0.5)])),
+    "gehan_weibull": lambda t, event, control, b0, b_control, log_scale: jm.observe(t, jd.Censored(jd.Weibull(jnp.exp(-log_scale), jnp.exp(b0 + b_control * control)), right=event == 0)),
+    "pearson_york": lambda x, y, wx, wy, a, b: jm.observe_xy(x, y, lambda x: a + b * x, wx**-0.5, wy**-0.5),
+    "rain_gpd": lambda x, sigma, xi: jm.observe(x, jd.GeneralizedPareto(sigma, xi)),
+    "stats4_poisson": lambda x, y, ymax, xhalf: jm.observe(y, jd.Poisson(ymax / (1 + x / xhalf))),
+}
 
 
 @pytest.mark.skipif(not PUBLISHED, reason=reference.ABSENT)
-@pytest.mark.parametrize("name", list(OBSERVED := {
-@@@
-}))  # fmt: skip
+@pytest.mark.parametrize("name", OBSERVED)
 def test_published_problems_through_observe(name):
     problem, known = PUBLISHED[name], PUBLISHED[name]["computed"]
     with warnings.catch_warnings(action="ignore", category=jm.FitWarning):
         fit = jm.fit(OBSERVED[name], problem["data"], problem["start"], bounds=problem["bounds"])
     assert fit.ok
+    assert_allclose(fit.loglik, known["loglik"], atol=1e-8)
     for parameter, error in known["se"].items():
         assert abs(fit.values[parameter] - known["estimates"][parameter]) < 1e-6 * error
         assert_allclose(fit.errors[parameter], error, rtol=1e-6)
     assert len(fit.plot().axes) == 2
+
+
+def test_errors_in_both_coordinates_of_a_curve():
+    rng, true = np.random.default_rng(0), np.linspace(0, 2, 12)
+    x, y = rng.normal(true, 0.1), rng.normal(2 * np.exp(true), 0.3)
+
+    def explicit(x, y, a, b, place):
+        return {"x": jm.observe(x, jd.Normal(place, 0.1)), "y": jm.observe(y, jd.Normal(a * jnp.exp(b * place), 0.3))}
+
+    def short(x, y, a, b):
+        return jm.observe_xy(x, y, lambda x: a * jnp.exp(b * x), 0.1, 0.3)
+
+    fit = jm.fit(short, {"x": x, "y": y}, {"a": 1, "b": 0.5})
+    full = jm.fit(explicit, {"x": x, "y": y}, {"a": 1, "b": 0.5, "place": x})
+    assert_allclose([fit.loglik, *fit.covariance.flat], [full.loglik, *full.covariance_of("a", "b").flat])
+    assert_allclose(fit.goodness_of_fit().pvalue, full.goodness_of_fit().pvalue)
+    assert_allclose(fit.toys(400).variance["b"], fit.errors["b"] ** 2, rtol=4 * np.sqrt(2 / 400))

@@ -1,0 +1,83 @@
+"""Toys, limits and gradients through a batch."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.stats import norm
+
+import jaxmle as jm
+from benchmarks import peers, small, untuned
+from benchmarks.timing import Row, agree, flat, warm
+from jaxmle.demo import CCN_DATA, VOLUME
+from jaxmle.distributions import Poisson
+
+
+def ccn(n: Any, S: Any, C: Any, k: Any) -> Any:
+    return jm.observe(n, Poisson(C * S**k * VOLUME))
+
+
+def toys() -> Row:
+    fit, cost, rng = jm.fit(ccn, CCN_DATA, small.START), small.numba_cost(), np.random.default_rng(0)
+    best = flat(fit.values)
+
+    def loop() -> list[Any]:
+        samples = 1.0 * rng.poisson(best[0] * small.S ** best[1] * VOLUME, (10_000, 6))
+        return [peers.minuit(lambda p, n=n: cost(p, n), best).values[1] for n in samples]
+
+    (ours, study), (theirs, slopes) = warm(lambda: fit.toys(10_000), 9), warm(loop, 1)
+    agree(study.variance["k"], np.var(slopes), study.variance["k"], 0.1)
+    return Row("10⁴ CCN toys", ours, "a loop of iminuit on Numba", theirs)
+
+
+def limit() -> Row:
+    import pyhf
+
+    signal, background, spread = np.array([[12.0, 11, 4], [50, 52, 30], [3, 7, 4]])
+    peer = pyhf.simplemodels.uncorrelated_background(*(a.tolist() for a in (signal, background, spread)))
+    n, aside = [51, 48, 33], peer.config.auxdata
+
+    def model(n: Any, aside: Any, mu: Any, gamma: Any) -> Any:
+        return {
+            "counts": jm.observe(n, Poisson(mu * signal + gamma * background)),
+            "control": jm.observe(aside, Poisson(gamma * (background / spread) ** 2)),
+        }
+
+    start = {"mu": 1, "gamma": np.ones(3)}
+    ours, found = warm(lambda: jm.fit(model, {"n": n, "aside": aside}, start).upper_limit("mu"))
+    with warnings.catch_warnings(action="ignore"):
+        theirs, (seen, bands) = warm(lambda: pyhf.infer.intervals.upper_limits.upper_limit([*n, *aside], peer), 1)
+    agree([found.observed, *found.expected], [seen, *bands], [seen, *bands], 0.01)
+    return Row("Fit and CLs limit, three bins", ours, "pyhf", theirs)
+
+
+def gradient() -> Row:
+    x, truth = np.linspace(0, 1, 50), np.array([2, 4, 0.5])
+    ys = np.random.default_rng(0).normal(untuned.decay(x, truth), 0.02, (10_000, 50))
+
+    def model(y: Any, p: Any) -> Any:
+        return norm.logpdf(y, untuned.decay(x, p), 0.02)
+
+    def our_rates(ys: Any) -> Any:
+        return jm.fit_batch(model, {"y": jm.each(ys)}, {"p": 1.1 * truth}).values["p"][:, 1]
+
+    def their_rates(ys: Any) -> Any:
+        def one(y: Any) -> Any:
+            return peers.optimistix_fit(lambda p: (y - untuned.decay(x, p)) / 0.02, jnp.asarray(1.1 * truth))[1]
+
+        return jax.lax.map(one, ys, batch_size=peers.CHUNK)
+
+    with jax.enable_x64():
+        (ours, found), (theirs, expected) = (
+            warm(lambda f=jax.jit(jax.grad(lambda ys, rates=rates: rates(ys).sum())): f(ys), 3)  # noqa: B008
+            for rates in (our_rates, their_rates)
+        )
+    agree(found, expected, np.abs(np.asarray(expected)).max(), 1e-3)
+    return Row("Gradient through 10⁴ fits", ours, "Optimistix, implicit", theirs)
+
+
+def run() -> Iterator[Row]:
+    return (workload() for workload in (toys, limit, gradient))
