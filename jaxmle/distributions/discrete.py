@@ -106,16 +106,18 @@ def draw_poisson(key: Array, mean: Array) -> Array:
     chance = jax.random.uniform(key, mean.shape, minval=jnp.finfo(mean.dtype).tiny)
     small = jnp.where((mean >= 0) & (mean < 1000), mean, 0)
 
-    def add(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        count, term, left = state
-        more = left > term
-        # Once the terms are too small to matter, rounding must not keep the sum going.
-        term, left = term * small / (count + 1), jnp.where((term < 1e-17) & (count > small), 0, left - term)
-        return count + more, jnp.where(more, term, 1), jnp.where(more, left, 0)
+    # The sums depend on the means alone, so toys that share those share this work.
+    def add(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, term, total, drawn = state
+        for _ in range(8):
+            total, count = total + term, count + 1
+            drawn += chance > jnp.where((term > 1e-13) | (count < small), total, 1)
+            term *= small / count
+        return count, term, total, drawn
 
     first = jnp.maximum(jnp.floor(small - 7 * jnp.sqrt(small)), 0)
-    start = first, jnp.exp(log_poisson(first, small)), chance
-    counted = lax.while_loop(lambda state: jnp.any(state[2] > state[1]), add, start)[0]
+    start = first, jnp.exp(log_poisson(first, small)), 0 * first, first + 0 * chance
+    counted = lax.while_loop(lambda s: jnp.any((s[1] > 1e-13) | (s[0] < small)), add, start)[3]
     # The asymptotic quantile (Giles, 2016) is off by about 0.1 / mean of a count.
     z, root = ndtri(chance), jnp.sqrt(mean)
     large = jnp.floor(mean + root * z + (2 + z * z) / 6 - z * (2 + z * z) / (72 * root))

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
-from jaxmle.engine import precision
+from jaxmle.engine import batch, precision
 from jaxmle.engine.posing import pose
 from jaxmle.engine.problem import Settings
+from jaxmle.engine.programs import Programs
 from jaxmle.likelihood import binding
 from jaxmle.likelihood.binding import Signature
 from jaxmle.likelihood.columns import column_names, owned
@@ -25,8 +24,8 @@ def pure_log_likelihood(model: Signature, data: Any) -> Callable[[Mapping[str, A
     def log_likelihood(parameters: Mapping[str, Any]) -> Any:
         settings = Settings(model, "hessian", None, precision.working_dtype(), solving=False)
         problem = pose(settings, columns, parameters, None, None)
-        with precision.scope(settings.dtype):
-            value = problem.programs.call_one(Surface.value, problem.inputs, problem.start)
-        return value if precision.under_transform() else np.asarray(value)[()]
+        if precision.under_transform():
+            return problem.programs.nested(Programs.call_one, Surface.value)(problem.inputs, problem.start)
+        return batch.call(problem, Surface.value, problem.start)[()]
 
     return log_likelihood

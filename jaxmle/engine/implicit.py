@@ -30,11 +30,19 @@ def connect(
     centre = moving_like(found, jnp.where(solution.held, bound, 0))
 
     def balance(z: Array) -> Array:
-        return jnp.where(unused, -z, surface.expand_along(centre + basis @ z, basis).score)
+        if not programs.likelihood.fused:
+            return jnp.where(unused, -z, surface.expand_along(centre + basis @ z, basis).score)
+        score = surface.expand(centre + basis @ z, True).score
+        return jnp.where(unused, -z, jnp.where(jnp.any(basis != 0, axis=1), score, 0) @ basis)
+
+    # The solver has the curvature already. Along a basis that it has turned, that is one.
+    eye, errors = jnp.eye(len(found), dtype=found.dtype), jnp.diag(basis)
+    plain = jnp.all(basis == jnp.diag(errors)) & jnp.all((errors == 0) == unused)
+    curvature = jnp.where(plain, -solution.hessian * jnp.outer(errors, errors), eye)
+    inverse = inverse_of(curvature, unused)[0] + eye * unused
 
     def solve_linear(linear: Callable[[Array], Array], right: Array) -> Array:
-        curvature = -jax.vmap(linear)(jnp.eye(len(right), dtype=right.dtype))
-        return -inverse_of(curvature, unused)[0] @ right
+        return lax.custom_linear_solve(linear, right, lambda _, b: -inverse @ b, symmetric=True)
 
     # Under `vmap`, a root that is the same for all fits cannot have a derivative for each.
     zero = unused * jnp.zeros_like(found)

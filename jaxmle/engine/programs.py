@@ -46,7 +46,12 @@ class Programs:
         # These two take a function of a surface and of arrays.
         self.call = jit(self.call_one, static_argnums=0, compiler_options=rare)
         self.calls = jit(self._calls, static_argnums=(0, 1), compiler_options=compiler.WIDE)
-        self.nestable: dict[Any, Any] = {}  # programs without options, for use under a transform
+        self._nested: dict[Any, Any] = {}
+
+    def nested(self, function: Callable[..., Any], *static: Any) -> Any:
+        """`function(self, *static, ...)`, compiled without options, as it must be under a transform."""
+        program = jax.jit(functools.partial(function, self, *static))
+        return self._nested.setdefault((function, static), program)
 
     def surface(self, inputs: Inputs) -> Surface:
         if self.devices:
@@ -71,7 +76,9 @@ class Programs:
         surface, (start, *ends) = self.surface(inputs), controls
         if not len(start):
             return to_row(evaluated(surface, start)), jnp.diag(start)
-        end, basis = maximise(Normalised.of(surface), start, Box(*ends), Tactics(*tactics))
+        objective = Normalised.of(surface)
+        end, basis = maximise(objective, start, Box(*ends), Tactics(*tactics))
+        basis /= jnp.sqrt(objective.unit) if isinstance(objective, Normalised) else 1
         finished = self._finish(surface, end, controls, basis)
         return to_row(finished), basis * jnp.where(finished.x == end.x, 1, -1)[:, None]
 

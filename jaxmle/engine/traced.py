@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxmle.engine import implicit
+from jaxmle.engine import implicit, placement
 from jaxmle.engine.blocks import CPU_BLOCK, GPU_BLOCK
 from jaxmle.engine.effort import Effort
 from jaxmle.engine.problem import Problem
@@ -27,7 +27,7 @@ def for_each_fit(problem: Problem, function: Callable[..., Any], tactics: Any, *
     """`function(programs, inputs, controls, tactics, *own)`, over the fits if it is a batch."""
     programs, ends = problem.programs, (problem.start, problem.lower, problem.upper)
     controls = jnp.stack(jnp.broadcast_arrays(*ends), axis=-2).astype(problem.settings.dtype)
-    program = programs.nestable.setdefault(function, jax.jit(functools.partial(function, programs)))
+    program = programs.nested(function)
     if problem.fits is not None:
         axes = tuple(0 if flag else None for flag in problem.per_fit), 0 if controls.ndim > 2 else None
         program = jax.vmap(program, (*axes, None, *[0] * len(own)), axis_size=problem.fits)
@@ -57,7 +57,7 @@ def _solver(programs: Programs) -> Any:
 
 def _solve_lanes(programs: Programs, per_fit: PerFit, inputs: Inputs, controls: Array, tactics: Array) -> Any:
     count = len(controls)
-    elements, most = CPU_BLOCK if jax.default_backend() == "cpu" else GPU_BLOCK
+    elements, most = CPU_BLOCK if placement.is_cpu(None) else GPU_BLOCK
     blocks = -(-count // max(min(elements // programs.likelihood.largest, most), 1))
 
     def pick(index: Array) -> tuple[Inputs, Array]:

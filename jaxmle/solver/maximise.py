@@ -113,9 +113,8 @@ def _examine(
     stuck = (status == Status.NOT_SMOOTH) | (
         (status == Status.STALLED) & (maximum.cause == Cause.PLAIN)
     )
-    basis = point.unit[:, None] * point.axes * jnp.where(point.firm, point.lengths, 0)
     return _Finding(
-        outcome=Outcome(maximum, basis),
+        outcome=Outcome(maximum, point.basis),
         higher=jnp.where(higher, rays.best, point.x),
         beside=_beside(point, rays, box),
         widths=jnp.where(stuck, rays.widths, 0),

@@ -28,6 +28,7 @@ class Polished(NamedTuple):
     axes: Array  # orthonormal columns, in those units, longest first
     lengths: Array  # of the axes: one error each
     firm: Array  # the axes whose curvature is positive and outlasts a small displacement
+    basis: Array  # spans the firm axes, with a curvature of exactly one; other columns are zero
     covariance: Array  # over the firm axes
     stationary: Array  # along the firm axes
     grain: Array
@@ -93,6 +94,7 @@ def polish(objective: Objective, end: Maximum, origin: Array, box: Box, budget: 
         axes=state.axes,
         lengths=state.lengths,
         firm=firm,
+        basis=jnp.where(firm & definite, basis @ jnp.linalg.cholesky(inverse + jnp.diag(~firm)), 0),
         covariance=jnp.where(definite, basis @ inverse @ basis.T, np.nan),
         stationary=definite & (decrement <= rounding.small_decrement(grain)) & ~released.any(),
         grain=rounding.grain(state.x, origin, jnp.where(held, 0, jnp.diag(plain.curvature))),

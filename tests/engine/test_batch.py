@@ -96,6 +96,20 @@ def test_questions_on_a_batch(images):
     assert abs(test.pvalue.mean() - 0.5) < 4 / np.sqrt(12 * 400)
 
 
+@pytest.mark.parametrize("reach", [3, 12])
+def test_a_nan_does_not_reach_other_fits_through_a_convolution(reach):
+    def blurred(height, width, xp):
+        return xp.convolve(height * (np.arange(40) > 20), xp.exp(-((np.arange(-reach, reach + 1) / width) ** 2)), "same")
+
+    def model(y, height, width):
+        return norm.logpdf(y, blurred(height, width, jnp))
+
+    start = {"height": jm.each([2, np.nan, 2, 2]), "width": jm.each([1, 1, np.nan, 1])}
+    fits = jm.fit_batch(model, {"y": blurred(3, 2, np)}, start)
+    assert fits.ok.tolist() == [True, False, False, True]
+    assert_allclose(fits.values["width"][fits.ok], 2)
+
+
 def test_progress_bar(capsys):
     jm.fit_batch(norm.logpdf, {"x": [-1.0, 1.0]}, {"scale": jm.each([1, 2.0])}, progress=True)
     assert "100%" in capsys.readouterr().err
