@@ -36,7 +36,7 @@ def solve_many(
     """
     with Blocks(problem, len(start), progress) as blocks:
         solver = _Solver(blocks, (start, lower, upper), fits)
-        pending = np.arange(len(start))
+        pending = np.arange(len(start), dtype=np.int32 if len(start) < 2**31 else int)
         if effort.may_give_up and len(start) >= LARGE:
             pending = solver.triage(pending, effort)
         solver.ascend(pending, effort)
@@ -56,7 +56,8 @@ class _Solver:
             self.width = 1
 
     def doubtful(self, indices: np.ndarray, effort: Effort) -> np.ndarray:
-        failed = indices[self.rows[indices, STATUS] > Status.AT_BOUND.value]
+        place = as_slice(indices) if len(indices) else indices
+        failed = indices[self.rows[place, STATUS] > Status.AT_BOUND.value]
         return failed[~is_conclusive(self.rows[failed], effort)]
 
     def triage(self, pending: np.ndarray, effort: Effort) -> np.ndarray:

@@ -117,4 +117,4 @@ def padded(array: Any, width: int, dtype: np.dtype) -> np.ndarray:
 
 def as_slice(index: np.ndarray) -> Any:
     """A run of ascending indices as a slice, which copies nothing."""
-    return slice(index[0], index[-1] + 1) if index[-1] - index[0] == len(index) - 1 else index
+    return slice(int(index[0]), int(index[-1]) + 1) if index[-1] - index[0] == len(index) - 1 else index

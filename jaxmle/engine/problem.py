@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmle.engine import precision
 from jaxmle.engine.placement import Devices
 from jaxmle.engine.programs import Programs, programs_for
 from jaxmle.likelihood.binding import FACTORS, Signature
@@ -53,7 +54,8 @@ class Problem(NamedTuple):
         settings = self.settings
         if kind == settings.covariance:
             return self
-        programs = programs_for(self.likelihood.traced, self.layout.free, kind, settings.devices, settings.batch)
+        with precision.scope(settings.dtype):
+            programs = programs_for(self.likelihood.traced, self.layout.free, kind, settings.devices, settings.batch)
         return self._replace(settings=settings._replace(covariance=kind), programs=programs)
 
     def observations(self) -> Any:

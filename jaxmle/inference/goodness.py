@@ -160,7 +160,7 @@ def _chi2_sf(dof: np.ndarray, statistic: np.ndarray) -> np.ndarray:
 def _by_simulation(problem: Problem, top: Solution, count: int | None, seed: int) -> tuple[np.ndarray, str]:
     """The ranks of the data's statistics among those of toys, combined by Fisher's method."""
     likelihood, terms = problem.likelihood, simulation.observed_terms(problem.likelihood)
-    sizes = np.array([term.observations for term in terms])
+    sizes = np.array([likelihood.program.size(term.value or term.rows) for term in terms])
     count = count or int(np.clip(TOY_ELEMENTS // sizes.sum(), FEWEST_TOYS, MOST_TOYS))
     statistics, seen = zip(*batch.call(problem, misfit.probes, top.x), strict=True)
     samples = [[own[None] for own in seen]]

@@ -116,7 +116,12 @@ class _Drawer:
     def _regression(self) -> Points:
         (mean, error, scatter), position = map(np.ravel, self._predict(self.problem)), self._abscissa()
         value = np.broadcast_to(self.value.ravel(), mean.shape)
-        x = np.arange(len(mean)) if position is None else np.asarray(self.problem.inputs[position])
+        # With several covariates there is no one curve, and the rows go by what the model expects.
+        several = len(self._columns(self._moving())) > 1 or (position is None and self._columns(self._moving()))
+        position, name = (None, f"expected {self.label}") if several else (position, "row")
+        x = mean if several else np.arange(len(mean))
+        if position is not None:
+            x, name = np.asarray(self.problem.inputs[position]), self.problem.likelihood.traced.slots[position].label
         order = np.argsort(x)
         line = Line(x[order], mean[order], error[order], scatter[order])
         if position is not None and self._follows_column(position):
@@ -127,7 +132,6 @@ class _Drawer:
                 return self._predict(self.problem._replace(inputs=tuple(inputs)))
 
             line = _on_fine_grid(x, at, self._follows_column(position, with_errors=True))
-        name = "row" if position is None else self.problem.likelihood.traced.slots[position].label
         # The bar of a count would be that of its model, which the band already shows.
         bars = None if self.distribution.discrete else scatter
         return Points(name, self.label, x, value, None, bars, (value - mean) / scatter, line)

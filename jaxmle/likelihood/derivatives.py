@@ -1,5 +1,6 @@
 """Value, score and Hessian of any function of a vector, in whichever mode it allows."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,8 @@ from jax import Array, lax
 
 Function = Callable[[Array], Array]
 
-# What JAX raises for a `while_loop` in reverse mode, or a `custom_vjp` in forward mode.
-UNSUPPORTED = (TypeError, ValueError, NotImplementedError)
+# What is raised for a `while_loop` in reverse mode, or a `custom_vjp` in forward mode.
+UNSUPPORTED = (TypeError, ValueError, RuntimeError)
 
 
 def expansion(
@@ -52,12 +53,13 @@ def gradient(function: Function, x: Array) -> Array:
 
 def jacobian(function: Callable[[Array], Any], x: Array) -> Any:
     """Of a function with many results. Two reverse passes stand in for a missing forward mode."""
-    try:
+    with contextlib.suppress(*UNSUPPORTED):
         return jax.jacfwd(function)(x)
-    except UNSUPPORTED:
+    with contextlib.suppress(*UNSUPPORTED):
         results, pullback = jax.vjp(function, x)
         push = jax.vjp(pullback, results)[1]
         return jax.vmap(lambda v: push((v,))[0], out_axes=-1)(jnp.eye(len(x), dtype=x.dtype))
+    return jax.jacrev(function)(x)
 
 
 def _push(gradient: Function, x: Array) -> Function:

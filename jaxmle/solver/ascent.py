@@ -197,8 +197,10 @@ def _judge(
     small = decrement <= rounding.small_decrement(grain)
     steady = arrived & before.step.newton & small & (drift < 0.1) & settled
     stationary = state.exact & step.newton & (steady | (decrement < tactics.decrement))
-    trusted = (total(variance * stiffness) < len(start) * eps**-0.5) & (
-        grain < rounding.COARSEST_GRAIN
+    trusted = (
+        (total(variance * stiffness) < len(start) * eps**-0.5)
+        & (grain < rounding.COARSEST_GRAIN)
+        & ~jnp.any(rounding.adrift(state.x, start, variance), axis=0)
     )
 
     best_gain = jnp.minimum(jnp.maximum(before.best_gain, step.gain), 1)

@@ -68,7 +68,8 @@ def maximise(objective: Objective, origin: Array, box: Box, tactics: Tactics) ->
             exact_until=jnp.where(exact > 0, np.inf, tactics.exact_until),
         )  # fmt: skip
         end = ascend_alone(objective, start, box, plan)
-        conclusive = (end.status <= Status.AT_BOUND) | (end.steps >= left)
+        adrift = rounding.adrift(end.x, origin, jnp.diag(end.covariance)).any()
+        conclusive = ((end.status <= Status.AT_BOUND) & ~adrift) | (end.steps >= left)
         outcome = Outcome(end, plain_basis(end.held, end.covariance))
         finding = _Finding(outcome, end.x, end.x, jnp.zeros_like(origin), jnp.zeros((), bool))
         finding = _when(

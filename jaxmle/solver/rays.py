@@ -55,11 +55,15 @@ def survey(objective: Objective, point: Polished, origin: Array, box: Box) -> Su
     rough, cliff = _roughness(drops[:count], inside[:count], distances[:count], stiffness, noise)
     gentle = jnp.any(inside[:count] & (drops[:count] < 0.5), axis=1)
     widths = jnp.max(jnp.where(gentle, distances[:count], nearest[:count, None]), axis=1)
+    # A coordinate that has grown by many decades fell behind it, even if the walk back steps over
+    # all of that and out of the function's domain.
+    grown = rounding.adrift(x, origin, point.unit**2)[coordinates]
+    walled = jnp.pad(grown, (0, len(drops) - count))[:, None] & jnp.isnan(drops).any(axis=-1)
     nowhere = jnp.zeros(len(x), bool)
     return Survey(
         best=points.reshape(-1, len(x))[best],
         best_value=values.ravel()[best],
-        runaway=_runaway(drops, inside, distances / extent[:, None], directions, noise),
+        runaway=_runaway(drops, inside, distances / extent[:, None], directions, noise, walled),
         rough=nowhere.at[coordinates].set(rough) & ~point.held,
         cliff=nowhere.at[coordinates].set(cliff) & ~point.held,
         widths=jnp.minimum(point.unit.at[coordinates].set(widths), size),
@@ -105,9 +109,10 @@ def _directions(point: Polished, origin: Array, coordinates: Array) -> tuple[Arr
     )
 
 
-def _runaway(drops: Array, inside: Array, reach: Array, directions: Array, noise: Array) -> Array:
+def _runaway(drops: Array, inside: Array, reach: Array, directions: Array, noise: Array, walled: Array) -> Array:
     """A line that falls on one side, and on the other never does."""
-    behind = jnp.max(jnp.where(inside & (drops > 0), drops, 0), axis=-1)[:, ::-1]
+    behind = jnp.max(jnp.where(inside & (drops > 0), drops, 0), axis=-1)
+    behind = jnp.maximum(behind, walled)[:, ::-1]
     # Far out, a formula may overflow to NaN on its own.
     excused = jnp.isnan(drops) & (reach[:, None] > 2)
     level = drops <= 1e-4 * jnp.minimum(behind, 1)[..., None] + noise

@@ -41,6 +41,14 @@ def escaped(x: Array, origin: Array) -> Array:
     return jnp.abs(x) > jnp.finfo(x.dtype).max ** 0.4 * jnp.maximum(jnp.abs(origin), 1)
 
 
+def adrift(x: Array, origin: Array, variance: Array) -> Array:
+    """Whether a coordinate has grown by many decades, and its error by more.
+
+    Out there the derivatives may be rounding noise that happens to look like a maximum.
+    """
+    return (jnp.abs(x) > 1e4 * size(origin, origin)) & ~(variance < x * x)
+
+
 def size(x: Array, origin: Array) -> Array:
     """A positive magnitude for each coordinate, where there is no curvature to give one."""
     magnitude = jnp.maximum(jnp.abs(x), jnp.abs(origin))

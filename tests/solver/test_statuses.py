@@ -10,7 +10,7 @@ from scipy import optimize
 
 import jaxmle as jm
 from jaxmle import Status
-from jaxmle.distributions import Normal, Poisson
+from jaxmle.distributions import NegativeBinomial, Normal, Poisson, StudentT
 
 
 def rng(seed=0):
@@ -368,6 +368,25 @@ def test_endless_rise(shape):
         Status.NO_MAXIMUM, lambda x, gain: x * shape(gain), {"x": [1.0, 2.0]}, {"gain": 1}
     )
     assert "gain" in fit.message
+
+
+def test_dispersion_of_counts_that_are_not_overdispersed():
+    def model(n, mean, dispersion):
+        return jm.observe(n, NegativeBinomial(mean, dispersion))
+
+    for seed in range(6):
+        n = rng(seed).binomial(10, 0.5, 300)
+        fit = failing(Status.NO_MAXIMUM, model, {"n": n}, {"mean": 1, "dispersion": 1})
+        assert "dispersion → +∞" in fit.message
+
+
+def test_degrees_of_freedom_of_a_light_tailed_sample():
+    def model(x, df, scale):
+        return jm.observe(x, StudentT(df, 0, scale))
+
+    for seed in range(6):
+        x = rng(seed).uniform(-1, 1, 300)
+        assert "df → +∞" in failing(Status.NO_MAXIMUM, model, {"x": x}, {"df": 4, "scale": 1}).message
 
 
 @pytest.mark.parametrize("count", [51, 50])
