@@ -7,7 +7,17 @@ import jax
 
 from benchmarks.timing import HEADER
 
-SUITES = ["spots", "events", "small", "regression", "untuned", "inference", "families", "calls", "scale"]
+SUITES = [
+    "spots",
+    "events",
+    "small",
+    "regression",
+    "untuned",
+    "inference",
+    "families",
+    "calls",
+    "scale",
+]
 
 
 def main() -> None:

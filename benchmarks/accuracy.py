@@ -1,4 +1,6 @@
-"""`python -m benchmarks.accuracy`: score jaxmle and its peers on NIST's problems and on hard cases."""
+"""`python -m benchmarks.accuracy`: score jaxmle and its peers on NIST's problems and on
+hard cases.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -21,13 +23,17 @@ def residuals(pair: nist.Pair, b: Any, xp: Any = np) -> Any:
 def by_scipy(pair: nist.Pair) -> Answer:
     from scipy.optimize import curve_fit
 
-    return curve_fit(lambda _, *b: residuals(pair, np.array(b)), None, 0 * pair.response, pair.start / pair.units)[0], True
+    return curve_fit(
+        lambda _, *b: residuals(pair, np.array(b)), None, 0 * pair.response, pair.start / pair.units
+    )[0], True
 
 
 def by_lmfit(pair: nist.Pair) -> Answer:
     import lmfit
 
-    start = lmfit.create_params(**{f"b{i}": value for i, value in enumerate(pair.start / pair.units)})
+    start = lmfit.create_params(
+        **{f"b{i}": value for i, value in enumerate(pair.start / pair.units)}
+    )
     result = lmfit.minimize(lambda p: residuals(pair, np.array(p)), start)
     return np.array(result.params), result.success
 
@@ -36,7 +42,9 @@ def by_iminuit(pair: nist.Pair) -> Answer:
     from iminuit import Minuit
 
     sigma = pair.residual_sd / pair.response_unit
-    result = Minuit(lambda b: np.sum((residuals(pair, b) / sigma) ** 2), pair.start / pair.units).migrad()
+    result = Minuit(
+        lambda b: np.sum((residuals(pair, b) / sigma) ** 2), pair.start / pair.units
+    ).migrad()
     return np.array(result.values), result.valid
 
 
@@ -69,7 +77,11 @@ def attempt(call: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def score_nist() -> None:
-    print("| Fitter | As given | Rescaled | Moved starts | Wrong, yet claims success |\n" + "|---" * 5 + "|")
+    print(
+        "| Fitter | As given | Rescaled | Moved starts | Wrong, yet claims success |\n"
+        + "|---" * 5
+        + "|"
+    )
     for name, fitter in FITTERS.items():
         rng, right, wrong = np.random.default_rng(0), np.zeros(3, int), np.zeros(3, int)
         for given in (pair for pairs in nist.problems().values() for pair in pairs):
@@ -77,7 +89,9 @@ def score_nist() -> None:
                 if answer := attempt(fitter, pair):
                     right[i] += pair.digits(answer[0]) >= 6
                     wrong[i] += answer[1] and pair.digits(answer[0]) < 2
-        print(f"| {name} | {' | '.join(map(str, right))} | {', '.join(map(str, wrong))} |", flush=True)
+        print(
+            f"| {name} | {' | '.join(map(str, right))} | {', '.join(map(str, wrong))} |", flush=True
+        )
         jax.clear_caches()
 
 

@@ -38,4 +38,6 @@ def run() -> Iterator[Row]:
         for name, call in calls.items():
             began, _ = time.perf_counter(), call()
             first = time.perf_counter() - began
-            yield Row(f"CCN: {name}", warm(call)[0], remark=f"first call {first:.2f} s" * (name != "fit"))
+            yield Row(
+                f"CCN: {name}", warm(call)[0], remark=f"first call {first:.2f} s" * (name != "fit")
+            )

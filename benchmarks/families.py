@@ -30,12 +30,18 @@ FAMILIES: list[tuple[Any, ...]] = [
 ]
 
 
-def race(count: int, family: Any, start: list[float], peer: Any, truth: Any, held: Any, iterates: bool) -> Row:
+def race(
+    count: int, family: Any, start: list[float], peer: Any, truth: Any, held: Any, iterates: bool
+) -> Row:
     x = peer.rvs(*truth, size=count, random_state=0)
-    ours, fit = warm(lambda: jm.fit(lambda x, p: jm.observe(x, family(*p)), {"x": x}, {"p": start}), 3)
+    ours, fit = warm(
+        lambda: jm.fit(lambda x, p: jm.observe(x, family(*p)), {"x": x}, {"p": start}), 3
+    )
     with warnings.catch_warnings(action="ignore"):
         began, found = time.perf_counter(), peer.fit(x, **held)
-        theirs = time.perf_counter() - began if count > 1000 else warm(lambda: peer.fit(x, **held), 3)[0]
+        theirs = (
+            time.perf_counter() - began if count > 1000 else warm(lambda: peer.fit(x, **held), 3)[0]
+        )
     if not fit.ok or fit.loglik < peer.logpdf(x, *found).sum() - 1e-4:
         raise AssertionError(f"SciPy found a higher W for {family.__name__}.")
     remark = "" if iterates else "SciPy solves from sums"

@@ -15,12 +15,27 @@ def run(times: int = 100) -> Iterator[Row]:
     grid, images, starts = spots.simulate(100_000, side=5)
     x = events.simulate(10**6)
     with jax.default_device(jax.devices("cpu")[0]):
-        small_fits, small_fit = spots.fit(grid, images, starts), jm.fit(events.peak, {"x": x}, events.START)
+        small_fits, small_fit = (
+            spots.fit(grid, images, starts),
+            jm.fit(events.peak, {"x": x}, events.START),
+        )
 
-    images, starts = (jnp.concatenate([jnp.asarray(a, np.float32)] * times) for a in (images, starts))
+    images, starts = (
+        jnp.concatenate([jnp.asarray(a, np.float32)] * times) for a in (images, starts)
+    )
     seconds, fits = warm(lambda: spots.fit(grid, images, starts, dtype="float32"), 3)
-    agree(flat(fits[:100_000].values), flat(small_fits.values), flat(small_fits.errors), 0.02, share=0.999)
-    yield Row(f"{len(images):,} spots of 5×5, float32, on the device", seconds, remark=f"{len(images) / seconds:,.0f} fits/s")
+    agree(
+        flat(fits[:100_000].values),
+        flat(small_fits.values),
+        flat(small_fits.errors),
+        0.02,
+        share=0.999,
+    )
+    yield Row(
+        f"{len(images):,} spots of 5×5, float32, on the device",
+        seconds,
+        remark=f"{len(images) / seconds:,.0f} fits/s",
+    )
 
     with jax.enable_x64():
         many = jnp.tile(jnp.asarray(x), times)

@@ -21,7 +21,11 @@ def ccn(n: Any, S: Any, C: Any, k: Any) -> Any:
 
 
 def toys() -> Row:
-    fit, cost, rng = jm.fit(ccn, CCN_DATA, small.START), small.numba_cost(), np.random.default_rng(0)
+    fit, cost, rng = (
+        jm.fit(ccn, CCN_DATA, small.START),
+        small.numba_cost(),
+        np.random.default_rng(0),
+    )
     best = flat(fit.values)
 
     def loop() -> list[Any]:
@@ -37,7 +41,9 @@ def limit() -> Row:
     import pyhf
 
     signal, background, spread = np.array([[12.0, 11, 4], [50, 52, 30], [3, 7, 4]])
-    peer = pyhf.simplemodels.uncorrelated_background(*(a.tolist() for a in (signal, background, spread)))
+    peer = pyhf.simplemodels.uncorrelated_background(
+        *(a.tolist() for a in (signal, background, spread))
+    )
     n, aside = [51, 48, 33], peer.config.auxdata
 
     def model(n: Any, aside: Any, mu: Any, gamma: Any) -> Any:
@@ -49,7 +55,9 @@ def limit() -> Row:
     start = {"mu": 1, "gamma": np.ones(3)}
     ours, found = warm(lambda: jm.fit(model, {"n": n, "aside": aside}, start).upper_limit("mu"))
     with warnings.catch_warnings(action="ignore"):
-        theirs, (seen, bands) = warm(lambda: pyhf.infer.intervals.upper_limits.upper_limit([*n, *aside], peer), 1)
+        theirs, (seen, bands) = warm(
+            lambda: pyhf.infer.intervals.upper_limits.upper_limit([*n, *aside], peer), 1
+        )
     agree([found.observed, *found.expected], [seen, *bands], [seen, *bands], 0.01)
     return Row("Fit and CLs limit, three bins", ours, "pyhf", theirs)
 
@@ -66,7 +74,9 @@ def gradient() -> Row:
 
     def their_rates(ys: Any) -> Any:
         def one(y: Any) -> Any:
-            return peers.optimistix_fit(lambda p: (y - untuned.decay(x, p)) / 0.02, jnp.asarray(1.1 * truth))[1]
+            return peers.optimistix_fit(
+                lambda p: (y - untuned.decay(x, p)) / 0.02, jnp.asarray(1.1 * truth)
+            )[1]
 
         return jax.lax.map(one, ys, batch_size=peers.CHUNK)
 

@@ -47,7 +47,9 @@ def optimistix_batch(
     def run(starts: np.ndarray, data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         def part(first: int) -> Any:
             with jax.enable_x64():
-                return jax.device_get(some(starts[first : first + chunk], data[first : first + chunk]))
+                return jax.device_get(
+                    some(starts[first : first + chunk], data[first : first + chunk])
+                )
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             parts = list(pool.map(part, range(0, len(data), chunk)))

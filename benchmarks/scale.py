@@ -37,37 +37,59 @@ def measured(workload: str, call: Callable[[], Any]) -> Row:
         seconds = time.perf_counter() - began
     if not np.mean(fit.ok) > 0.999:
         raise AssertionError(f"{workload} failed: {fit}")
-    extra = max(readings) - before - sum(leaf.nbytes for leaf in jax.tree.leaves(fit._estimates.solution))
+    extra = (
+        max(readings)
+        - before
+        - sum(leaf.nbytes for leaf in jax.tree.leaves(fit._estimates.solution))
+    )
     return Row(workload, seconds, remark=f"{max(extra, 0) / 1e6:.0f} MB beyond data and results")
 
 
 def tiled(path: Path, block: np.ndarray, times: int) -> np.ndarray:
-    mapped = np.lib.format.open_memmap(path, "w+", block.dtype, (times * len(block), *block.shape[1:]))
+    mapped = np.lib.format.open_memmap(
+        path, "w+", block.dtype, (times * len(block), *block.shape[1:])
+    )
     mapped.reshape(times, *block.shape)[:] = block
     return mapped
 
 
 def run() -> Iterator[Row]:
     rng = np.random.default_rng(0)
-    row, column, x = rng.integers(1000, size=10**5), rng.integers(1000, size=10**5), rng.normal(size=10**5)
+    row, column, x = (
+        rng.integers(1000, size=10**5),
+        rng.integers(1000, size=10**5),
+        rng.normal(size=10**5),
+    )
     n = rng.poisson(np.exp(rng.normal(1, 0.3, 1000)[row] + rng.normal(0, 0.2, 1000)[column] * x))
 
     def table(n: Any, row: Any, column: Any, x: Any, a: Any, b: Any) -> Any:
         return jm.observe(n, Poisson(jnp.exp(a[row] + b[column] * x)))
 
-    data, start = {"n": n, "row": row, "column": column, "x": x}, {"a": np.zeros(1000), "b": np.zeros(1000)}
+    data, start = (
+        {"n": n, "row": row, "column": column, "x": x},
+        {"a": np.zeros(1000), "b": np.zeros(1000)},
+    )
     yield measured("2,000 parameters, 10⁵ rows, compiling", lambda: jm.fit(table, data, start))
 
     with tempfile.TemporaryDirectory() as folder:
         grid, images, starts = spots.simulate(100_000)
         spots.fit(grid, images, starts)
         for times in (10, 100):
-            mapped, first = tiled(Path(folder, "spots.npy"), images.astype(np.uint16), times), np.tile(starts, (times, 1))
-            yield measured(f"{times * 10**5:,} spots from a mapped file", lambda m=mapped, s=first: spots.fit(grid, m, s))
+            mapped, first = (
+                tiled(Path(folder, "spots.npy"), images.astype(np.uint16), times),
+                np.tile(starts, (times, 1)),
+            )
+            yield measured(
+                f"{times * 10**5:,} spots from a mapped file",
+                lambda m=mapped, s=first: spots.fit(grid, m, s),
+            )
         del mapped, first
     for times in (10, 100):
         many = np.tile(events.simulate(10**6), times)
-        yield measured(f"{len(many):,} events, compiling", lambda x=many: jm.fit(events.peak, {"x": x}, events.START))
+        yield measured(
+            f"{len(many):,} events, compiling",
+            lambda x=many: jm.fit(events.peak, {"x": x}, events.START),
+        )
 
     def loop(count: int = 1000) -> jm.Fit:
         for _ in range(count):

@@ -18,9 +18,7 @@ def mean(x: Any, y: Any, height: Any, x0: Any, y0: Any, width: Any, background: 
     return height * jnp.exp(-((x - x0) ** 2 + (y - y0) ** 2) / (2 * width**2)) + background
 
 
-def spot(
-    n: Any, x: Any, y: Any, height: Any, x0: Any, y0: Any, width: Any, background: Any
-) -> Any:
+def spot(n: Any, x: Any, y: Any, height: Any, x0: Any, y0: Any, width: Any, background: Any) -> Any:
     return jm.observe(n, Poisson(mean(x, y, height, x0, y0, width, background)))
 
 
@@ -72,4 +70,6 @@ def run() -> Iterator[Row]:
         mixed = images.copy()
         mixed[::100] = spoilt
         seconds, _ = warm(lambda mixed=mixed: ours(mixed), repeats=3)
-        yield Row(f"The same in float64, 1% only {kind}", seconds, remark=f"{seconds / double - 1:+.0%}")
+        yield Row(
+            f"The same in float64, 1% only {kind}", seconds, remark=f"{seconds / double - 1:+.0%}"
+        )

@@ -46,24 +46,45 @@ MODELS = {
 }
 
 
-def race(name: str, curve: Callable[..., Any], truth: list[float], points: int, count: int, observed: bool) -> Row:
+def race(
+    name: str,
+    curve: Callable[..., Any],
+    truth: list[float],
+    points: int,
+    count: int,
+    observed: bool,
+) -> Row:
     rng, x = np.random.default_rng(0), np.linspace(0, 1, points)
     ys = rng.normal(curve(x, np.array(truth)), NOISE, (count, points))
     starts = truth * rng.uniform(0.98, 1.02, (count, len(truth)))
 
     def model(x: Any, y: Any, p: Any) -> Any:
-        return jm.observe(y, Normal(curve(x, p), NOISE)) if observed else norm.logpdf(y, curve(x, p), NOISE)
+        return (
+            jm.observe(y, Normal(curve(x, p), NOISE))
+            if observed
+            else norm.logpdf(y, curve(x, p), NOISE)
+        )
 
     def residuals(p: Any, y: Any) -> Any:
         return (y - curve(x, p)) / NOISE
 
     chunk = peers.CHUNK if points * len(truth) ** 2 < 2000 else 1
-    peer = peers.optimistix_batch(residuals, lambda p, y: 0.5 * jnp.sum(residuals(p, y) ** 2), chunk)
+    peer = peers.optimistix_batch(
+        residuals, lambda p, y: 0.5 * jnp.sum(residuals(p, y) ** 2), chunk
+    )
     theirs, (values, errors) = warm(lambda: peer(starts, ys), repeats=1)
-    ours, fits = warm(lambda: jm.fit_batch(model, {"x": x, "y": jm.each(ys)}, {"p": jm.each(starts)}), 3)
+    ours, fits = warm(
+        lambda: jm.fit_batch(model, {"x": x, "y": jm.each(ys)}, {"p": jm.each(starts)}), 3
+    )
     agree([fits.values["p"], fits.errors["p"]], [values, errors], errors, 0.02, share=0.99)
     size = f"{count:,} fits, {len(truth)} parameters, {points:,} points"
-    return Row(f"{name}: {size}", ours, "Optimistix LM, vmapped", theirs, "`observe`" if observed else "bare")
+    return Row(
+        f"{name}: {size}",
+        ours,
+        "Optimistix LM, vmapped",
+        theirs,
+        "`observe`" if observed else "bare",
+    )
 
 
 def run() -> Iterator[Row]:

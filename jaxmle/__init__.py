@@ -19,6 +19,25 @@ from jaxmle.warning import FitWarning
 __version__ = "0.1.0.dev0"
 
 __all__ = [
-    "Comparison", "Contour", "Derived", "Fit", "FitWarning", "Goodness", "Limit", "Profile", "Ratio", "Status", "Study",
-    "compare", "distributions", "each", "fit", "fit_batch", "likelihood_ratio", "load", "log_likelihood", "observe", "observe_xy",
+    "Comparison",
+    "Contour",
+    "Derived",
+    "Fit",
+    "FitWarning",
+    "Goodness",
+    "Limit",
+    "Profile",
+    "Ratio",
+    "Status",
+    "Study",
+    "compare",
+    "distributions",
+    "each",
+    "fit",
+    "fit_batch",
+    "likelihood_ratio",
+    "load",
+    "log_likelihood",
+    "observe",
+    "observe_xy",
 ]

@@ -56,7 +56,9 @@ def fit(
         The fit. If it is not `ok`, or clearly poor, a `FitWarning` says why.
     """
     settings = _settings(model, weights, covariance, optimizer, max_steps, devices, None)
-    return tested(solved(pose_any(settings, with_factors(data, weights, frequencies), start, fixed, bounds)))
+    return tested(
+        solved(pose_any(settings, with_factors(data, weights, frequencies), start, fixed, bounds))
+    )
 
 
 def fit_batch(
@@ -89,7 +91,9 @@ def fit_batch(
     """
     settings = _settings(model, weights, covariance, optimizer, max_steps, devices, dtype)
     settings = settings._replace(batch=True, progress=progress)
-    return solved(pose_any(settings, with_factors(data, weights, frequencies), start, fixed, bounds))
+    return solved(
+        pose_any(settings, with_factors(data, weights, frequencies), start, fixed, bounds)
+    )
 
 
 def log_likelihood(model: Model, data: Any) -> Callable[[Mapping[str, Any]], jax.Array]:
@@ -102,7 +106,12 @@ def log_likelihood(model: Model, data: Any) -> Callable[[Mapping[str, Any]], jax
 
 
 def likelihood_ratio(
-    null: Fit, alternative: Fit, *, toys: int | None = None, seed: int = 0, simulate: Simulate | None = None
+    null: Fit,
+    alternative: Fit,
+    *,
+    toys: int | None = None,
+    seed: int = 0,
+    simulate: Simulate | None = None,
 ) -> ratio.Ratio:
     """Test a model against a larger one that contains it, fitted to the same data.
 
@@ -120,7 +129,9 @@ def likelihood_ratio(
     for role, one in (("null", null), ("alternative", alternative)):
         # With a signal held at zero, its position has no effect; the test allows for that.
         _require_ok(one, f"The {role}", idle_allowed=one is null and _only_idle(null, alternative))
-    small, large = ((one._single("likelihood_ratio"), one._estimates) for one in (null, alternative))
+    small, large = (
+        (one._single("likelihood_ratio"), one._estimates) for one in (null, alternative)
+    )
     return ratio.likelihood_ratio(small, large, toys, seed, simulate)
 
 
@@ -130,12 +141,20 @@ def compare(*fits: Fit, **named: Fit) -> comparison.Comparison:
     for i, one in enumerate(fits):
         _require_ok(one, f"Fit {i + 1}")
         name = getattr(one._source.settings.model.function, "__name__", "<") if one._source else "<"
-        labelled[f"fit {i + 1}" if name[0] == "<" else f"{name} ({i + 1})" if name in labelled | named else name] = one
+        labelled[
+            f"fit {i + 1}"
+            if name[0] == "<"
+            else f"{name} ({i + 1})"
+            if name in labelled | named
+            else name
+        ] = one
     for name, one in named.items():
         _require_ok(labelled.setdefault(name, one), f"The fit {name!r}")
     if not labelled:
         raise ValueError("compare() needs at least one fit.")
-    attached = [(one._single("compare"), one._estimates) for one in labelled.values() if one._source]
+    attached = [
+        (one._single("compare"), one._estimates) for one in labelled.values() if one._source
+    ]
     comparison.require_same_data(attached, "compare()")
     return comparison.compare({name: one._estimates for name, one in labelled.items()})
 
@@ -150,25 +169,43 @@ def _only_idle(null: Fit, alternative: Fit) -> bool:
     if not isinstance(null, Fit) or null.status is not Status.NOT_IDENTIFIED:
         return False
     flat = np.asarray(null._estimates.solution.direction) != 0
-    return not null.hessian[flat].any() and set(np.array(null.names)[flat]) <= set(alternative.names)
+    return not null.hessian[flat].any() and set(np.array(null.names)[flat]) <= set(
+        alternative.names
+    )
 
 
 def _require_ok(one: Any, role: str, idle_allowed: bool = False) -> None:
     if not isinstance(one, Fit) or one._estimates.shape:
-        raise TypeError(f"{role} must be the result of a single fit; got {'a batch' if isinstance(one, Fit) else type(one).__name__}.")
+        raise TypeError(
+            f"{role} must be the result of a single fit; got "
+            f"{'a batch' if isinstance(one, Fit) else type(one).__name__}."
+        )
     if not one.ok and not idle_allowed:
-        raise ValueError(f"{role} is not ok, so its W is not that of a proper maximum. {one.message}")
+        raise ValueError(
+            f"{role} is not ok, so its W is not that of a proper maximum. {one.message}"
+        )
 
 
 def _settings(
-    model: Model, weights: Any, covariance: str | None, optimizer: Any, max_steps: int | None, devices: Any, dtype: Any
+    model: Model,
+    weights: Any,
+    covariance: str | None,
+    optimizer: Any,
+    max_steps: int | None,
+    devices: Any,
+    dtype: Any,
 ) -> Settings:
     if max_steps is not None and (not isinstance(max_steps, numbers.Integral) or max_steps < 0):
         raise ValueError(f"`max_steps` must be a whole number, zero or more; got {max_steps!r}.")
     if covariance not in (None, "hessian", "fisher", "sandwich"):
-        raise ValueError(f"`covariance` must be 'hessian', 'fisher' or 'sandwich'; got {covariance!r}.")
+        raise ValueError(
+            f"`covariance` must be 'hessian', 'fisher' or 'sandwich'; got {covariance!r}."
+        )
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(f"`optimizer` must be an optax transformation, such as optax.adam(0.1); got {optimizer!r}.")
+        raise TypeError(
+            "`optimizer` must be an optax transformation, such as optax.adam(0.1); got "
+            f"{optimizer!r}."
+        )
     return Settings(
         Signature(model),
         covariance or ("hessian" if weights is None else "sandwich"),

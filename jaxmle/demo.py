@@ -1,4 +1,6 @@
-"""`python -m jaxmle.demo`: three fits, printed, with their figures written to the current folder."""
+"""`python -m jaxmle.demo`: three fits, printed, with their figures written to the current
+folder.
+"""
 
 import math
 from typing import Any

@@ -98,7 +98,9 @@ class Fields:
     def message(self) -> Any:
         """What happened, to which parameter, and what to try."""
         if self._estimates.shape:
-            messages = [message(report(self._estimates.take(i))) for i in np.ndindex(self._estimates.shape)]
+            messages = [
+                message(report(self._estimates.take(i))) for i in np.ndindex(self._estimates.shape)
+            ]
             return np.array(messages, object).reshape(self._estimates.shape)
         return message(report(self._estimates))
 

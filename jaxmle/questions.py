@@ -54,7 +54,9 @@ class Questions(Fields):
     ) -> dict[str, tuple[Any, Any]]:
         """`interval` for the named parameters, or for all that are free, by scalar name."""
         chosen, drop = self._scalars(names), interval.drop_for(sigma, cl)
-        return dict(zip(chosen, self._intervals(chosen, drop, calibrate, seed, simulate), strict=True))
+        return dict(
+            zip(chosen, self._intervals(chosen, drop, calibrate, seed, simulate), strict=True)
+        )
 
     def profile(
         self, name: str, size: int | None = None, limits: tuple[float, float] | None = None
@@ -103,7 +105,9 @@ class Questions(Fields):
 
         `ax` has one axes for each term; constraints are not drawn. Returns the figure.
         """
-        return panels.draw(self._single("plot"), self._estimates.solution._replace(x=self._estimates.x), ax)
+        return panels.draw(
+            self._single("plot"), self._estimates.solution._replace(x=self._estimates.x), ax
+        )
 
     def propagate(self, function: Callable[..., Any]) -> derived.Derived:
         """The value, error and covariance of a function of the parameters, bound by name."""
@@ -116,39 +120,58 @@ class Questions(Fields):
         calibrated by simulation. Giving the number of `toys` forces that.
         """
         source, solution = self._at_maximum("goodness_of_fit"), self._estimates.solution
-        found = merged(source, lambda fits, problem: goodness.goodness_of_fit(problem, solution.take(fits), toys, seed))
+        found = merged(
+            source,
+            lambda fits, problem: goodness.goodness_of_fit(
+                problem, solution.take(fits), toys, seed
+            ),
+        )
         example = source if isinstance(source, Problem) else source.groups[0][1]
         return goodness.assembled(example, found, single=not self._estimates.shape)
 
-    def upper_limit(self, name: str, cl: float = 0.95, *, toys: int | None = None, seed: int = 0) -> limit.Limit:
+    def upper_limit(
+        self, name: str, cl: float = 0.95, *, toys: int | None = None, seed: int = 0
+    ) -> limit.Limit:
         """The CLs upper limit on a signal strength that is 0 without a signal.
 
         It is asymptotic, unless a number of `toys` is given for each tested strength.
         """
         self._at_maximum("upper_limit")
-        return limit.upper_limit(self._single("upper_limit"), self._estimates.solution, name, cl, toys, seed)
+        return limit.upper_limit(
+            self._single("upper_limit"), self._estimates.solution, name, cl, toys, seed
+        )
 
     def _attached(self, call: str) -> Problem | Ragged:
         source = self._source
         if source is None:
             raise ValueError(
-                f"{call}() needs the model and the data, which a Fit leaves behind when it is saved, pickled "
-                "or passed through jit, vmap or grad. Put them back with fit = fit.attach(model, data)."
+                f"{call}() needs the model and the data, which a Fit leaves behind when it is "
+                "saved, pickled or passed through jit, vmap or grad. Put them back with fit = "
+                "fit.attach(model, data)."
             )
         return source.single if isinstance(source, Ragged) and source.only is not None else source
 
     def _single(self, call: str) -> Problem:
         problem = self._attached(call)
         if isinstance(problem, Ragged) or problem.fits is not None:
-            raise ValueError(f"{call}() is for one fit; pick it from the batch, as in fits[0].{call}(...).")
+            raise ValueError(
+                f"{call}() is for one fit; pick it from the batch, as in fits[0].{call}(...)."
+            )
         if precision.under_transform():
             raise TypeError(f"{call}() cannot be used under jit, vmap or grad.")
         return problem
 
     def _at_maximum(self, call: str) -> Problem | Ragged:
         source = self._attached(call)
-        if not self._estimates.shape and not precision.under_transform() and not has_height(self._estimates.solution):
-            raise ValueError(f"{call}() measures from a maximum, and this fit has not reached one. {self.message}")
+        if (
+            not self._estimates.shape
+            and not precision.under_transform()
+            and not has_height(self._estimates.solution)
+        ):
+            raise ValueError(
+                f"{call}() measures from a maximum, and this fit has not reached one. "
+                f"{self.message}"
+            )
         return source
 
     def _slicer(self, call: str) -> Slicer:
@@ -168,7 +191,12 @@ class Questions(Fields):
         ] or list(self.names)
 
     def _intervals(
-        self, names: Sequence[Any], drop: Any, calibrate: int | None, seed: int, simulate: Simulate | None
+        self,
+        names: Sequence[Any],
+        drop: Any,
+        calibrate: int | None,
+        seed: int,
+        simulate: Simulate | None,
     ) -> list[tuple[Any, Any]]:
         source = self._at_maximum("interval")
         if calibrate is not None:
@@ -178,11 +206,18 @@ class Questions(Fields):
             estimates = self._estimates if fits is ... else self._estimates.take(fits)
             solution, chosen = estimates.solution, names
             if names and callable(names[0]):
-                (problem, solution), chosen = derived.as_parameter(problem, estimates, names[0]), [derived.NAME]
+                (problem, solution), chosen = (
+                    derived.as_parameter(problem, estimates, names[0]),
+                    [derived.NAME],
+                )
             indices = list(map(problem.layout.position, chosen))
             if precision.under_transform():
                 return traced_interval.intervals(problem, solution, indices, drop)
-            factors = 1 if calibrate is None else bartlett_factors(problem, solution, indices, calibrate, seed, simulate)
+            factors = (
+                1
+                if calibrate is None
+                else bartlett_factors(problem, solution, indices, calibrate, seed, simulate)
+            )
             found = interval.intervals(Slicer(problem, solution), indices, drop * factors)
             return found if estimates.shape else found[0]
 

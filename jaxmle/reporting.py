@@ -78,7 +78,9 @@ def frame(estimates: Estimates) -> Any:
     names = [scalar_name(slot, i) for slot in layout.slots for i in range(math.prod(slot.shape))]
 
     def scalars(free: np.ndarray, fixed: Any) -> np.ndarray:
-        arrays = layout.unpack(free, fixed if isinstance(fixed, tuple) else [np.array(fixed)] * len(layout.slots))
+        arrays = layout.unpack(
+            free, fixed if isinstance(fixed, tuple) else [np.array(fixed)] * len(layout.slots)
+        )
         return np.concatenate([array.reshape(math.prod(shape), -1) for array in arrays], axis=1)
 
     values, errors = scalars(estimates.x, estimates.fixed), scalars(solution.errors, 0.0)
@@ -89,7 +91,16 @@ def frame(estimates: Estimates) -> Any:
     columns = {}
     for name, value, error in zip(names, values.T, errors.T, strict=True):
         columns |= {name: value, f"{name}_error": error}
-    status = pandas.Categorical.from_codes(solution.status.ravel(), [status.name for status in Status])
-    outcome = {"loglik": solution.loglik.ravel(), "ok": solution.ok.ravel(), "status": status, "steps": solution.steps.ravel()}
+    status = pandas.Categorical.from_codes(
+        solution.status.ravel(), [status.name for status in Status]
+    )
+    outcome = {
+        "loglik": solution.loglik.ravel(),
+        "ok": solution.ok.ravel(),
+        "status": status,
+        "steps": solution.steps.ravel(),
+    }
     # A parameter may have one of these names, and keeps it.
-    return pandas.DataFrame(columns | {f"fit_{k}" if k in columns else k: v for k, v in outcome.items()})
+    return pandas.DataFrame(
+        columns | {f"fit_{k}" if k in columns else k: v for k, v in outcome.items()}
+    )

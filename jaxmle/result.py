@@ -31,7 +31,10 @@ from jaxmle.reporting import is_traced, summarise
 from jaxmle.solver.status import Status
 from jaxmle.warning import warn
 
-DIFFERENCED = "The model has no second derivative, so the curvature is from differences of its exact gradient."
+DIFFERENCED = (
+    "The model has no second derivative, so the curvature is from differences of its exact "
+    "gradient."
+)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -52,7 +55,10 @@ class Fit(Questions, summary.Printable):
         """The distinct maxima that `restart` found, highest first."""
         if not self._kept or not self._kept.maxima:
             raise AttributeError("`maxima` belongs to the result of restart(n).")
-        return [Fit(dataclasses.replace(self._estimates, solution=s, bias=None), self._source) for s in self._kept.maxima]
+        return [
+            Fit(dataclasses.replace(self._estimates, solution=s, bias=None), self._source)
+            for s in self._kept.maxima
+        ]
 
     def refit(
         self,
@@ -68,7 +74,9 @@ class Fit(Questions, summary.Printable):
         source = self._attached("refit")
         if isinstance(source, Ragged):
             return solved(attaching.repose_ragged(source, self._estimates, data, start, fixed))
-        return solved(repose(source, self._estimates.solution.x, data, start, fixed), warm=start is None)
+        return solved(
+            repose(source, self._estimates.solution.x, data, start, fixed), warm=start is None
+        )
 
     def restart(self, n: int, seed: int = 0) -> "Fit":
         """The best of this fit and `n` more from dispersed starts. See `maxima` for the rest."""
@@ -84,14 +92,21 @@ class Fit(Questions, summary.Printable):
         """
         source, solution = self._attached("bias_corrected"), self._estimates.solution
         if not self._estimates.shape and self.status is not Status.CONVERGED:
-            raise ValueError(f"The formula for the bias needs a smooth maximum inside the bounds. {self.message}")
+            raise ValueError(
+                f"The formula for the bias needs a smooth maximum inside the bounds. {self.message}"
+            )
         bias = merged(source, lambda fits, problem: first_order_bias(problem, solution.take(fits)))
         return dataclasses.replace(self, _estimates=dataclasses.replace(self._estimates, bias=bias))
 
     def toys(
-        self, n: int, seed: int = 0, truth: Mapping[str, Any] | None = None, simulate: Simulate | None = None
+        self,
+        n: int,
+        seed: int = 0,
+        truth: Mapping[str, Any] | None = None,
+        simulate: Simulate | None = None,
     ) -> Study:
-        """Simulate `n` sets of data and fit each, to see the estimator's bias, variance and coverage.
+        """Simulate `n` sets of data and fit each, to see the estimator's bias, variance and
+        coverage.
 
         Args:
             n: The number of toys.
@@ -111,14 +126,22 @@ class Fit(Questions, summary.Printable):
         """Resample the rows `n` times and fit each. It does not assume that the model is right."""
         problem, solution = self._single("bootstrap"), self._estimates.solution
         estimates, resamples = solve_all(resampled_problems(problem, solution, n, seed))
-        return Study(Fit(estimates, resamples), estimates, problem, np.asarray(solution.x), _simulated=False)
+        return Study(
+            Fit(estimates, resamples), estimates, problem, np.asarray(solution.x), _simulated=False
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit, without its model and data, to one file. `jm.load` reads it back."""
         storage.save(self._record(), path)
 
     def attach(
-        self, model: Model, data: Any, *, weights: Any = None, frequencies: Any = None, like: Mapping[str, Any] | None = None
+        self,
+        model: Model,
+        data: Any,
+        *,
+        weights: Any = None,
+        frequencies: Any = None,
+        like: Mapping[str, Any] | None = None,
     ) -> "Fit":
         """This fit with its model and data again, after checking that they give its W.
 
@@ -145,7 +168,9 @@ class Fit(Questions, summary.Printable):
     def __getitem__(self, index: Any) -> "Fit":
         """One fit of a batch, or with a slice, a mask or indices, a smaller batch."""
         if not self._estimates.shape or isinstance(index, str):
-            raise TypeError("Only a batch can be indexed, by position. For a parameter, use fit.values[name].")
+            raise TypeError(
+                "Only a batch can be indexed, by position. For a parameter, use fit.values[name]."
+            )
         index = index if isinstance(index, slice) else np.asarray(index)[()]
         np.broadcast_to(0, len(self))[index]  # raises IndexError, where JAX would clamp
         estimates = self._estimates.take(index)
@@ -183,7 +208,12 @@ class Fit(Questions, summary.Printable):
     def _notes(self) -> tuple[str, ...]:
         """What the summary adds below the numbers. Most of it is worked out only when asked for."""
         notes, problem = list(self._kept.notes if self._kept else ()), self._source
-        if isinstance(problem, Problem) and problem.fits is None and self.ok and not precision.under_transform():
+        if (
+            isinstance(problem, Problem)
+            and problem.fits is None
+            and self.ok
+            and not precision.under_transform()
+        ):
             notes.append(goodness.score_mismatch(problem, self._estimates.solution))
             with precision.scope(problem.settings.dtype):
                 notes.append(DIFFERENCED * is_differenced(problem.likelihood))
@@ -191,7 +221,9 @@ class Fit(Questions, summary.Printable):
 
     def _record(self) -> storage.Record:
         if is_traced(self._estimates):
-            raise TypeError("A fit cannot be saved or attached under jit, vmap or grad. Return it first.")
+            raise TypeError(
+                "A fit cannot be saved or attached under jit, vmap or grad. Return it first."
+            )
         kept = self._kept or storage.Record(self._estimates, (), {}, ())
         factors = self._source.factors() if isinstance(self._source, Problem) else kept.factors
         return storage.Record(self._estimates, self._notes, factors, kept.maxima)

@@ -43,7 +43,9 @@ def save(record: Record, path: str | os.PathLike[str]) -> None:
             os.fsync(file.fileno())
         os.replace(temporary, target)
     except FileNotFoundError:
-        raise FileNotFoundError(f"Cannot save to {os.fspath(path)!r}: its folder does not exist.") from None
+        raise FileNotFoundError(
+            f"Cannot save to {os.fspath(path)!r}: its folder does not exist."
+        ) from None
     finally:
         with contextlib.suppress(FileNotFoundError):
             temporary.unlink()
@@ -60,7 +62,12 @@ def write(record: Record, file: BinaryIO) -> None:
         if isinstance(node, Each):
             return {"each": encoded(node.values)}
         if isinstance(node, dict):
-            return {"dict": [[key if key is None or isinstance(key, int) else str(key), encoded(v)] for key, v in node.items()]}
+            return {
+                "dict": [
+                    [key if key is None or isinstance(key, int) else str(key), encoded(v)]
+                    for key, v in node.items()
+                ]
+            }
         if isinstance(node, tuple | list):
             return {"list" if isinstance(node, list) else "tuple": [encoded(item) for item in node]}
         arrays[f"array{len(arrays)}"] = np.asarray(node)
@@ -69,18 +76,36 @@ def write(record: Record, file: BinaryIO) -> None:
     header = {
         "format": FORMAT,
         "version": VERSION,
-        "parameters": [[name, encoded(_skeleton(structure))] for name, structure in layout.structures],
-        "slots": [[s.name, s.label, s.shape, s.dtype.name, int(s.form), list(free)] for s, free, _ in layout.spans()],
+        "parameters": [
+            [name, encoded(_skeleton(structure))] for name, structure in layout.structures
+        ],
+        "slots": [
+            [s.name, s.label, s.shape, s.dtype.name, int(s.form), list(free)]
+            for s, free, _ in layout.spans()
+        ],
         "information": estimates.information,
         "notes": record.notes,
-        "solutions": [encoded(solution._asdict()) for solution in (estimates.solution, *record.maxima)],
+        "solutions": [
+            encoded(solution._asdict()) for solution in (estimates.solution, *record.maxima)
+        ],
         "factors": encoded(record.factors),
-    } | {name: encoded(getattr(estimates, name)) for name in ("fixed", "limits", "observations", "bias")}
-    np.savez(file, allow_pickle=False, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+    } | {
+        name: encoded(getattr(estimates, name))
+        for name in ("fixed", "limits", "observations", "bias")
+    }
+    np.savez(
+        file,
+        allow_pickle=False,
+        header=np.frombuffer(json.dumps(header).encode(), np.uint8),
+        **arrays,
+    )
 
 
 def _skeleton(structure: Any) -> Any:
-    """The parameter's tree with numbers for leaves. A class, which is code, becomes a plain container."""
+    """The parameter's tree with numbers for leaves.
+
+    A class, which is code, becomes a plain container.
+    """
     numbers = iter(range(structure.num_leaves))
 
     def plain(node: Any) -> Any:
@@ -114,12 +139,25 @@ def read(file: BinaryIO, name: str) -> Record:
             if header["format"] == FORMAT and header["version"] <= VERSION:
                 return _decoded(header, array)
             problem = (
-                f"has format version {header['version']}, and this jaxmle reads up to {VERSION}. It is from a newer release: upgrade jaxmle"
+                f"has format version {header['version']}, and this jaxmle reads up to {VERSION}. "
+                "It is from a newer release: upgrade jaxmle"
                 if header["format"] == FORMAT
                 else "is not a saved fit"
             )
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, LookupError, TypeError, ValueError, RuntimeError, MemoryError) as error:
-        raise ValueError(f"{name} is not a saved fit, or is truncated or damaged ({error}).") from None
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        OSError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        MemoryError,
+    ) as error:
+        raise ValueError(
+            f"{name} is not a saved fit, or is truncated or damaged ({error})."
+        ) from None
     raise ValueError(f"{name} {problem}.")
 
 
@@ -136,15 +174,31 @@ def _decoded(header: dict[str, Any], array: Any) -> Record:
             return {key: decoded(value) for key, value in content}
         return {"list": list, "tuple": tuple}[kind](map(decoded, content))
 
-    slots = tuple(Slot(name, label, tuple(shape), np.dtype(dtype), Form(form)) for name, label, shape, dtype, form, _ in header["slots"])
+    slots = tuple(
+        Slot(name, label, tuple(shape), np.dtype(dtype), Form(form))
+        for name, label, shape, dtype, form, _ in header["slots"]
+    )
     free = tuple(
         range(len(entry[-1])) if len(entry[-1]) == math.prod(slot.shape) else tuple(entry[-1])
         for entry, slot in zip(header["slots"], slots, strict=True)
     )
-    structures = tuple((name, jax.tree.structure(decoded(tree))) for name, tree in header["parameters"])
+    structures = tuple(
+        (name, jax.tree.structure(decoded(tree))) for name, tree in header["parameters"]
+    )
     solution, *maxima = (Solution(**decoded(fields)) for fields in header["solutions"])
-    layout, fields = Layout(structures, slots, free), [decoded(header[name]) for name in ("fixed", "limits", "observations")]
+    layout, fields = (
+        Layout(structures, slots, free),
+        [decoded(header[name]) for name in ("fixed", "limits", "observations")],
+    )
     if solution.x.shape != (*solution.status.shape, layout.size):
         raise ValueError("its arrays do not match its names")
-    estimates = Estimates(solution, fields[0], fields[1], fields[2], layout, header["information"], decoded(header["bias"]))
+    estimates = Estimates(
+        solution,
+        fields[0],
+        fields[1],
+        fields[2],
+        layout,
+        header["information"],
+        decoded(header["bias"]),
+    )
     return Record(estimates, tuple(header["notes"]), decoded(header["factors"]), tuple(maxima))

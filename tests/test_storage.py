@@ -23,9 +23,13 @@ def line(x, y, p, sigma):
 
 def awkward():
     return jm.fit(
-        line, DATA, {"p": {"ends": [0.0, 0.0], "slope": 1}}, fixed={"sigma": 2, "p['ends'][1]": 0.5},
-        bounds={"p": {"slope": (0, np.inf)}}, frequencies=[1, 2, 1, 1],
-    )  # fmt: skip
+        line,
+        DATA,
+        {"p": {"ends": [0.0, 0.0], "slope": 1}},
+        fixed={"sigma": 2, "p['ends'][1]": 0.5},
+        bounds={"p": {"slope": (0, np.inf)}},
+        frequencies=[1, 2, 1, 1],
+    )
 
 
 def assert_identical(fit, other):
@@ -63,7 +67,9 @@ def test_batch_with_a_failure(tmp_path):
 
 def test_attach_after_a_transform():
     with jax.enable_x64():
-        fit = jax.jit(lambda: jm.fit(norm.logpdf, {"x": DATA["y"]}, {"loc": 3}, bounds={"loc": (1.5, None)}))()
+        fit = jax.jit(
+            lambda: jm.fit(norm.logpdf, {"x": DATA["y"]}, {"loc": 3}, bounds={"loc": (1.5, None)})
+        )()
     assert_allclose(fit.attach(norm.logpdf, {"x": DATA["y"]}).interval("loc"), (1.5, 2.175))
 
 
@@ -78,12 +84,22 @@ def test_bad_files(ccn_fit, tmp_path):
     ccn_fit.save(path)
     whole, arrays = path.read_bytes(), dict(np.load(path))
     value = np.float64(ccn_fit.values["C"]).tobytes()
-    for contents in (b"", b"text", whole[: len(whole) // 2], whole[:-5], whole.replace(value, bytes(8)), pickle.dumps(ccn_fit)[:99]):
+    for contents in (
+        b"",
+        b"text",
+        whole[: len(whole) // 2],
+        whole[:-5],
+        whole.replace(value, bytes(8)),
+        pickle.dumps(ccn_fit)[:99],
+    ):
         path.write_bytes(contents)
         with pytest.raises(ValueError, match="not a saved fit"):
             jm.load(path)
     header = json.loads(arrays["header"].tobytes()) | {"version": 2}
-    np.savez(tmp_path / "new.npz", **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+    np.savez(
+        tmp_path / "new.npz",
+        **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)},
+    )
     with pytest.raises(ValueError, match="newer release"):
         jm.load(tmp_path / "new.npz")
 

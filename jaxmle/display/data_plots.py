@@ -61,7 +61,10 @@ class Panel(NamedTuple):
 
 
 def draw(axes: Any, panels: Sequence[Panel]) -> Any:
-    """One panel on each of the axes, with its residuals inside the same space. Returns the figure."""
+    """One panel on each of the axes, with its residuals inside the same space.
+
+    Returns the figure.
+    """
     import matplotlib.pyplot as plt
 
     if axes is None:
@@ -72,7 +75,9 @@ def draw(axes: Any, panels: Sequence[Panel]) -> Any:
         figure = plt.figure(figsize=size, layout="constrained")
         axes = [figure.add_subplot(rows, columns, i + 1) for i in range(len(panels))]
     if np.size(axes) != len(panels):
-        raise ValueError(f"`ax` must have one axes for each of the {len(panels)} terms; got {np.size(axes)}.")
+        raise ValueError(
+            f"`ax` must have one axes for each of the {len(panels)} terms; got {np.size(axes)}."
+        )
     for ax, (title, content) in zip(np.ravel(axes), panels, strict=True):
         if isinstance(content, Image):
             _images(_divide(ax, 1, 3), content)
@@ -81,7 +86,9 @@ def draw(axes: Any, panels: Sequence[Panel]) -> Any:
             below.sharex(ax)
             ax.tick_params(labelbottom=False)
             below.axhline(0, color=GUIDE, linewidth=0.8)
-            drawer: Any = {Points: _points, Histogram: _histogram, Survival: _survival}[type(content)]
+            drawer: Any = {Points: _points, Histogram: _histogram, Survival: _survival}[
+                type(content)
+            ]
             add_legend(ax, drawer(ax, below, content), "best")
         if title is not None:
             ax.set_title(title, loc="left", fontsize="medium", parse_math=False, usetex=False)
@@ -91,7 +98,13 @@ def draw(axes: Any, panels: Sequence[Panel]) -> Any:
 def _divide(ax: Any, rows: int, columns: int, **options: Any) -> list[Any]:
     """`ax` takes the first cell of the space that it had."""
     if ax.get_subplotspec() is None:
-        return [ax, *(ax.inset_axes((1.3 * i, 0, 1, 1) if columns > 1 else (0, -0.35, 1, 0.3)) for i in range(1, rows * columns))]
+        return [
+            ax,
+            *(
+                ax.inset_axes((1.3 * i, 0, 1, 1) if columns > 1 else (0, -0.35, 1, 0.3))
+                for i in range(1, rows * columns)
+            ),
+        ]
     first, *others = ax.get_subplotspec().subgridspec(rows, columns, **options)
     ax.set_subplotspec(first)
     return [ax, *map(ax.figure.add_subplot, others)]
@@ -99,7 +112,9 @@ def _divide(ax: Any, rows: int, columns: int, **options: Any) -> list[Any]:
 
 def _dots(ax: Any, x: np.ndarray, y: np.ndarray, y_error: Any = None, x_error: Any = None) -> Any:
     if len(x) > MOST_BARS:
-        return ax.plot(x, y, ".", color="black", markersize=1.5, alpha=0.4, rasterized=True, zorder=1)[0]
+        return ax.plot(
+            x, y, ".", color="black", markersize=1.5, alpha=0.4, rasterized=True, zorder=1
+        )[0]
     return ax.errorbar(x, y, y_error, x_error, "o", color="black", markersize=3, linewidth=0.8)
 
 
@@ -108,11 +123,19 @@ def _points(ax: Any, below: Any, points: Points) -> Key:
     key = [
         (_dots(ax, points.x, points.y, points.y_error, points.x_error), "data"),
         (*ax.plot(x, mean, color=INK, linewidth=1.4), "model"),
-        (ax.fill_between(x, mean - error, mean + error, color=INK, alpha=0.3, linewidth=0), "1σ confidence"),
+        (
+            ax.fill_between(x, mean - error, mean + error, color=INK, alpha=0.3, linewidth=0),
+            "1σ confidence",
+        ),
     ]
     if scatter is not None:
         reach = np.hypot(error, scatter)
-        key.append((ax.fill_between(x, mean - reach, mean + reach, color=INK, alpha=0.12, linewidth=0), "1σ prediction"))
+        key.append(
+            (
+                ax.fill_between(x, mean - reach, mean + reach, color=INK, alpha=0.12, linewidth=0),
+                "1σ prediction",
+            )
+        )
     _dots(below, points.x, points.residuals)
     label_axes(ax, "", points.y_name)
     label_axes(below, points.x_name, "residual / σ")
@@ -124,14 +147,32 @@ def _histogram(ax: Any, below: Any, histogram: Histogram) -> Key:
     centres = (edges[1:] + edges[:-1]) / 2
 
     def curve(heights: np.ndarray, **style: Any) -> Any:
-        return ax.stairs(heights, edges, baseline=None, **style) if x is None else ax.plot(x, heights, **style)[0]
+        return (
+            ax.stairs(heights, edges, baseline=None, **style)
+            if x is None
+            else ax.plot(x, heights, **style)[0]
+        )
 
     key = [
-        (_dots(ax, centres, counts, np.sqrt(np.abs(counts)) * np.nanmedian(scatter / np.sqrt(np.where(mean > 0, mean, np.nan)))), "data"),
+        (
+            _dots(
+                ax,
+                centres,
+                counts,
+                np.sqrt(np.abs(counts))
+                * np.nanmedian(scatter / np.sqrt(np.where(mean > 0, mean, np.nan))),
+            ),
+            "data",
+        ),
         (curve(np.sum(parts, axis=0), color=INK, linewidth=1.4), "model"),
     ]
     for i, part in enumerate(parts if len(parts) > 1 else []):
-        key.append((curve(part, color=PARTS[i % len(PARTS)], linestyle="--", linewidth=1.1), f"component {i + 1}"))
+        key.append(
+            (
+                curve(part, color=PARTS[i % len(PARTS)], linestyle="--", linewidth=1.1),
+                f"component {i + 1}",
+            )
+        )
     _dots(below, centres, (counts - mean) / np.where(scatter > 0, scatter, np.nan))
     ax.set_ylim(min(0, counts.min()), 1.15 * max(counts.max() + np.sqrt(counts.max()), mean.max()))
     label_axes(ax, "", "count per bin")
@@ -142,15 +183,26 @@ def _histogram(ax: Any, below: Any, histogram: Histogram) -> Key:
 def _survival(ax: Any, below: Any, survival: Survival) -> Key:
     name, low, high, weights, x, model = survival
     times, surviving = _turnbull(low, high, weights)
-    steps = ax.step([x[0], *times, x[-1]], [1, *surviving, *surviving[-1:]] if len(times) else [1, 1], "black", where="post", linewidth=1)
-    key = [(*steps, "data, allowing for censoring"), (*ax.plot(x, model, color=INK, linewidth=1.4), "model")]
+    steps = ax.step(
+        [x[0], *times, x[-1]],
+        [1, *surviving, *surviving[-1:]] if len(times) else [1, 1],
+        "black",
+        where="post",
+        linewidth=1,
+    )
+    key = [
+        (*steps, "data, allowing for censoring"),
+        (*ax.plot(x, model, color=INK, linewidth=1.4), "model"),
+    ]
     _dots(below, times, surviving - np.interp(times, x, model))
     label_axes(ax, "", "fraction above")
     label_axes(below, name, "difference")
     return key
 
 
-def _turnbull(low: np.ndarray, high: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _turnbull(
+    low: np.ndarray, high: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The self-consistent survival curve, which for right-censored data is Kaplan and Meier's."""
     times = np.unique(high)
     first = np.where(low == high, np.searchsorted(times, low), np.searchsorted(times, low, "right"))
@@ -158,14 +210,25 @@ def _turnbull(low: np.ndarray, high: np.ndarray, weights: np.ndarray) -> tuple[n
     for _ in range(200):
         cumulative = np.append(0, masses.cumsum())
         shares = weights / weights.sum() / np.maximum(cumulative[last] - cumulative[first], 1e-300)
-        masses *= np.cumsum(np.bincount(first, shares, len(times) + 1) - np.bincount(last, shares, len(times) + 1))[:-1]
+        masses *= np.cumsum(
+            np.bincount(first, shares, len(times) + 1) - np.bincount(last, shares, len(times) + 1)
+        )[:-1]
     return times[np.isfinite(times)], (1 - masses.cumsum())[np.isfinite(times)]
 
 
 def _images(axes: Sequence[Any], image: Image) -> None:
-    common = {"vmin": min(np.nanmin(image.data), np.nanmin(image.model)), "vmax": max(np.nanmax(image.data), np.nanmax(image.model))}
+    common = {
+        "vmin": min(np.nanmin(image.data), np.nanmin(image.model)),
+        "vmax": max(np.nanmax(image.data), np.nanmax(image.model)),
+    }
     styles = [common, common, {"vmin": -4, "vmax": 4, "cmap": "RdBu_r"}]
-    for ax, values, name, style in zip(axes, image[:3], ("data", "model", "residual / σ"), styles, strict=True):
-        drawn = ax.pcolormesh(*image.edges, values.T, **style) if image.edges else ax.imshow(values, origin="lower", **style)
+    for ax, values, name, style in zip(
+        axes, image[:3], ("data", "model", "residual / σ"), styles, strict=True
+    ):
+        drawn = (
+            ax.pcolormesh(*image.edges, values.T, **style)
+            if image.edges
+            else ax.imshow(values, origin="lower", **style)
+        )
         ax.set_title(name, fontsize="medium")
         ax.figure.colorbar(drawn, ax=ax, shrink=0.85)

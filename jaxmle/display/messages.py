@@ -28,7 +28,8 @@ def _converged(report: Report) -> str:
 def _at_bound(report: Report) -> str:
     held = np.flatnonzero(report.at_bound)
     places = (
-        f"{report.names[i]} is on its {'upper' if report.score[i] > 0 else 'lower'} bound, {report.values[i]:g}"
+        f"{report.names[i]} is on its {'upper' if report.score[i] > 0 else 'lower'} bound, "
+        f"{report.values[i]:g}"
         for i in held
     )
     others = " The other errors are conditional on that." if len(held) < len(report.names) else ""
@@ -41,8 +42,9 @@ def _at_bound(report: Report) -> str:
 def _not_smooth(report: Report) -> str:
     shape = "ends at an edge" if report.cause == "EDGE" else "has a kink or a flat top"
     return (
-        f"W {shape} in {_culprits(report)}, so its curvature gives no error there. The value is the highest "
-        f"point found; for the uncertainty, use interval({report.names[_involved(report)[0]]!r})."
+        f"W {shape} in {_culprits(report)}, so its curvature gives no error there. The value is "
+        "the highest point found; for the uncertainty, use "
+        f"interval({report.names[_involved(report)[0]]!r})."
         + (
             " If the edge is only the end of a parameter's range, give it in `bounds`."
             if report.cause == "EDGE"
@@ -58,16 +60,17 @@ def _not_identified(report: Report) -> str:
     context = f" while {bound} is on its bound" if bound else ""
     if len(involved) == 1:
         return (
-            f"{names} is not identified: it has no effect on W at {report.values[involved[0]]:g}{context}. "
-            "Fix it, remove it from the model, or start it where it matters."
+            f"{names} is not identified: it has no effect on W at "
+            f"{report.values[involved[0]]:g}{context}. Fix it, remove it from the model, or start "
+            "it where it matters."
         )
     steps = report.direction[involved] / report.direction[involved[0]]
     move = _listed(
         f"{report.names[i]} by {step:+.3g}" for i, step in zip(involved, steps, strict=True)
     )
     return (
-        f"{names} are not identified{context}: only a combination of them matters. W stays flat along a "
-        f"change of {move}. Fix or remove one of them, or fit the combination itself."
+        f"{names} are not identified{context}: only a combination of them matters. W stays flat "
+        f"along a change of {move}. Fix or remove one of them, or fit the combination itself."
     )
 
 
@@ -75,7 +78,8 @@ def _no_maximum(report: Report) -> str:
     involved = _involved(report)
     if report.cause == "POLE":
         moves = _listed(
-            f"{report.names[i]} {'rises' if report.direction[i] > 0 else 'falls'} (now {report.values[i]:.6g})"
+            f"{report.names[i]} {'rises' if report.direction[i] > 0 else 'falls'} (now "
+            f"{report.values[i]:.6g})"
             for i in involved
         )
         return (
@@ -86,20 +90,24 @@ def _no_maximum(report: Report) -> str:
         f"{report.names[i]} → {'+' if report.direction[i] > 0 else '-'}∞" for i in involved
     )
     return (
-        f"W has no maximum: it never falls as {moves}, so the values only show where the search stopped. "
-        "The data do not limit the model on that side, as with perfect separation or a component that is "
-        "absent. Add `bounds` or a constraint term, or simplify the model."
+        f"W has no maximum: it never falls as {moves}, so the values only show where the search "
+        "stopped. The data do not limit the model on that side, as with perfect separation or a "
+        "component that is absent. Add `bounds` or a constraint term, or simplify the model."
     )
 
 
 def _not_finite(report: Report) -> str:
     if report.cause == "DERIVATIVE":
         return (
-            f"W is finite, but its gradient or curvature is NaN or infinite for {_culprits(report)}. The usual "
-            "causes are sqrt, log or a power of zero, or a NaN in the unused branch of jnp.where. Make the "
-            "argument safe before the call, as in jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)."
+            "W is finite, but its gradient or curvature is NaN or infinite for "
+            f"{_culprits(report)}. The usual causes are sqrt, log or a power of zero, or a NaN in "
+            "the unused branch of jnp.where. Make the argument safe before the call, as in "
+            "jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)."
         )
-    return "W is NaN or infinite at the start. Check this fit's data for missing or impossible values, and its start."
+    return (
+        "W is NaN or infinite at the start. Check this fit's data for missing or impossible "
+        "values, and its start."
+    )
 
 
 def _stalled(report: Report) -> str:
@@ -111,12 +119,14 @@ def _stalled(report: Report) -> str:
         )
     if report.cause == "PRECISION":
         return (
-            f"The error of {_culprits(report)} is too small for {report.values.dtype} to resolve. If the model "
-            "fits the data exactly, fix its noise level; otherwise subtract the large offset from the data."
+            f"The error of {_culprits(report)} is too small for {report.values.dtype} to resolve. "
+            "If the model fits the data exactly, fix its noise level; otherwise subtract the "
+            "large offset from the data."
         )
     return (
-        f"Stalled after {_steps(report)}: no step raises W, yet this is not a maximum in {_culprits(report)}. "
-        "Try another start or restart(), and check the model for jumps, noise or a wrong custom derivative."
+        f"Stalled after {_steps(report)}: no step raises W, yet this is not a maximum in "
+        f"{_culprits(report)}. Try another start or restart(), and check the model for jumps, "
+        "noise or a wrong custom derivative."
     )
 
 

@@ -52,7 +52,9 @@ def contour(ax: Any, region: Region, legend: bool) -> Any:
     key = _draw_region(ax, region)
     key += [_remark(note) for note in region.notes]
     if legend:
-        add_legend(ax, key, loc="upper left", headroom=sum(label.count("\n") + 1 for _, label in key))
+        add_legend(
+            ax, key, loc="upper left", headroom=sum(label.count("\n") + 1 for _, label in key)
+        )
     return ax
 
 
@@ -86,7 +88,9 @@ def corner(axes: Any, curves: Sequence[Curve], regions: Mapping[tuple[int, int],
         ax.tick_params(labelbottom=row == count - 1, labelsize="small")
         ax.locator_params(nbins=4)
         ax.xaxis.labelpad = 14  # below any common power of ten
-    entries = [(handle, textwrap.fill(label, 44 if count > 2 else 30)) for label, handle in key.items()]
+    entries = [
+        (handle, textwrap.fill(label, 44 if count > 2 else 30)) for label, handle in key.items()
+    ]
     add_legend(axes[0, -1], entries, loc="upper right").set_in_layout(False)
     return axes[0, 0].figure
 
@@ -144,7 +148,10 @@ def _draw_region(ax: Any, region: Region) -> Key:
 def _meaning(level: float, profiled: bool) -> str:
     if not profiled:
         return f"{_level(level)}, other parameters held"
-    return f"{_level(level)}: projects to ±{math.sqrt(-2 * level):.3g}σ, encloses {-math.expm1(level):.1%}"
+    return (
+        f"{_level(level)}: projects to ±{math.sqrt(-2 * level):.3g}σ, encloses "
+        f"{-math.expm1(level):.1%}"
+    )
 
 
 def _level(level: float) -> str:

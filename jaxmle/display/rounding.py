@@ -4,7 +4,9 @@ import math
 
 
 def with_error(value: float, error: float) -> str:
-    """Two digits of the error, and the value to the same place: `197 ± 22`, `(2.000 ± 0.013)e+11`."""
+    """Two digits of the error, and the value to the same place: `197 ± 22`, `(2.000 ±
+    0.013)e+11`.
+    """
     if not (math.isfinite(value) and 0 < error < math.inf):
         return f"{value:.6g} ± {error:g}"
     place = _exponent(error, 2) - 1
@@ -12,7 +14,10 @@ def with_error(value: float, error: float) -> str:
     if largest >= -3 and place <= 2:
         return f"{_fixed(value, place)} ± {_fixed(error, place)}"
     unit = 10.0**largest
-    return f"({_fixed(value / unit, place - largest)} ± {_fixed(error / unit, place - largest)})e{largest:+03d}"
+    return (
+        f"({_fixed(value / unit, place - largest)} ± "
+        f"{_fixed(error / unit, place - largest)})e{largest:+03d}"
+    )
 
 
 def _exponent(number: float, digits: int) -> int:

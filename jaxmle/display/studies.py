@@ -13,12 +13,21 @@ MOST_DRAWN = 12
 
 
 def table(
-    names: Sequence[str], truth: np.ndarray, bias: np.ndarray, variance: np.ndarray, bound: np.ndarray,
-    pull: np.ndarray, pull_width: np.ndarray, coverage: np.ndarray, count: int,
-) -> list[list[str]]:  # fmt: skip
+    names: Sequence[str],
+    truth: np.ndarray,
+    bias: np.ndarray,
+    variance: np.ndarray,
+    bound: np.ndarray,
+    pull: np.ndarray,
+    pull_width: np.ndarray,
+    coverage: np.ndarray,
+    count: int,
+) -> list[list[str]]:
     columns = {
         "truth": [f"{value:.5g}" for value in truth],
-        "bias": [with_error(b, math.sqrt(v / max(count, 1))) for b, v in zip(bias, variance, strict=True)],
+        "bias": [
+            with_error(b, math.sqrt(v / max(count, 1))) for b, v in zip(bias, variance, strict=True)
+        ],
         "variance": [f"{value:.4g}" for value in variance],
         "Cramér-Rao": [f"{value:.4g}" for value in bound],
         "MSE": [f"{value:.4g}" for value in variance + bias**2],
@@ -32,7 +41,12 @@ def table(
 
 
 def draw(
-    axes: Any, names: Sequence[str], truth: np.ndarray, values: np.ndarray, pulls: np.ndarray, bound: np.ndarray
+    axes: Any,
+    names: Sequence[str],
+    truth: np.ndarray,
+    values: np.ndarray,
+    pulls: np.ndarray,
+    bound: np.ndarray,
 ) -> Any:
     names = names[:MOST_DRAWN]
     axes = grid_of_axes(axes, (len(names), 2), (8, 0.6 + 2.1 * len(names)))
@@ -53,7 +67,9 @@ def _histogram(ax: Any, values: np.ndarray, centre: float, width: float, label: 
     if not len(values):
         return []
     limits = np.quantile(values, [0.001, 0.999])
-    counts, edges = np.histogram(values, int(np.clip(2 * len(values) ** (1 / 3), 8, 60)), tuple(limits))
+    counts, edges = np.histogram(
+        values, int(np.clip(2 * len(values) ** (1 / 3), 8, 60)), tuple(limits)
+    )
     ax.stairs(counts, edges, fill=True, color=INK, alpha=0.35)
     if not width > 0:
         return []
@@ -62,7 +78,9 @@ def _histogram(ax: Any, values: np.ndarray, centre: float, width: float, label: 
     return [(*ax.plot(x, peak * np.exp(-0.5 * ((x - centre) / width) ** 2), color=INK), label)]
 
 
-def limit(ax: Any, name: str, values: np.ndarray, curves: np.ndarray, level: float, observed: float) -> Any:
+def limit(
+    ax: Any, name: str, values: np.ndarray, curves: np.ndarray, level: float, observed: float
+) -> Any:
     """`curves` are the observed CLs, then the five expected."""
     ax, (seen, *bands) = one_axes(ax), curves
     outer = ax.fill_between(values, bands[0], bands[4], color="#f5d033", linewidth=0)

@@ -42,5 +42,7 @@ def grid_of_axes(axes: Any, shape: tuple[int, int], size: tuple[float, float]) -
 
         return plt.subplots(*shape, figsize=size, layout="constrained", squeeze=False)[1]
     if np.size(axes) != shape[0] * shape[1]:
-        raise ValueError(f"`ax` must be a {shape[0]} × {shape[1]} array of axes; got shape {np.shape(axes)}.")
+        raise ValueError(
+            f"`ax` must be a {shape[0]} × {shape[1]} array of axes; got shape {np.shape(axes)}."
+        )
     return np.reshape(axes, shape)

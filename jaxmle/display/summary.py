@@ -14,7 +14,11 @@ from jaxmle.display.rounding import with_error
 MOST_ROWS = 40
 LARGEST_MATRIX = 8  # parameters; beyond that, only the strongest correlations are listed
 
-_INFORMATION = {"hessian": "", "fisher": ", errors from expected information", "sandwich": ", sandwich errors"}
+_INFORMATION = {
+    "hessian": "",
+    "fisher": ", errors from expected information",
+    "sandwich": ", sandwich errors",
+}
 
 Table = list[list[str]]
 
@@ -44,12 +48,17 @@ def of_fit(report: Report, notes: Sequence[str]) -> Summary:
     information = _INFORMATION[report.information] + ", bias removed" * report.bias_removed
     held = ", ".join(name for name, flag in zip(report.names, report.at_bound, strict=True) if flag)
     rows = [
-        [name, f"{value:.6g}", "on its bound"] if at_bound
-        else [name, with_error(value, error), f"conditional on {held}" if held and np.isfinite(error) else ""]
+        [name, f"{value:.6g}", "on its bound"]
+        if at_bound
+        else [
+            name,
+            with_error(value, error),
+            f"conditional on {held}" if held and np.isfinite(error) else "",
+        ]
         for name, value, error, at_bound in zip(
             report.names[:MOST_ROWS], report.values, report.errors, report.at_bound, strict=False
         )
-    ]  # fmt: skip
+    ]
     if len(report.names) > MOST_ROWS:
         rows.append(["...", f"{len(report.names) - MOST_ROWS} more", ""])
     rows += [[name, _short(value), "fixed"] for name, value in report.fixed.items()]
@@ -114,7 +123,8 @@ def html(summary: Summary) -> str:
     notes = "".join(f"<p>{escape(note)}</p>" for note in summary.notes)
     # The classes keep a notebook's MathJax from reading dollar signs in names.
     return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(summary.headline)}</b></p>{remark}'
+        '<div class="tex2jax_ignore mathjax_ignore">'
+        f"<p><b>{escape(summary.headline)}</b></p>{remark}"
         f"{table(summary.estimates, False)}{table(summary.matrix, True)}{notes}</div>"
     )
 

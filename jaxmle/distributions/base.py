@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
@@ -119,7 +120,9 @@ class Distribution(abc.ABC):
         if self.discrete:  # as in numpy.histogram, a bin holds its left edge, and the last both
             ends = jnp.append(jnp.ceil(ends[:-1]) - 1, ends[-1])
         below, above = self.log_tails(ends)
-        return jnp.exp(between((below[..., :-1], above[..., :-1]), (below[..., 1:], above[..., 1:])))
+        return jnp.exp(
+            between((below[..., :-1], above[..., :-1]), (below[..., 1:], above[..., 1:]))
+        )
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         """The value that has these `log_tails`."""
@@ -156,12 +159,16 @@ class Distribution(abc.ABC):
     def expectation(self, function: Callable[[Array], Array]) -> Array:
         values, weights = self.nodes()
         results = function(values)
-        return jnp.sum(weights.reshape(weights.shape + (1,) * (results.ndim - weights.ndim)) * results, axis=0)
+        return jnp.sum(
+            weights.reshape(weights.shape + (1,) * (results.ndim - weights.ndim)) * results, axis=0
+        )
 
     def expected_log_prob(self, other: Self, value: Array) -> Array:
         """The mean of `other.log_prob` over samples like `value`, up to a term without `other`."""
         shape = self.full_shape(value)
-        return jnp.broadcast_to(self.expectation(other.log_prob), shape[: len(shape) - len(self.event_shape)])
+        return jnp.broadcast_to(
+            self.expectation(other.log_prob), shape[: len(shape) - len(self.event_shape)]
+        )
 
     def tree_flatten(self) -> tuple[list[Any], None]:
         return [getattr(self, name) for name in self.parameters], None
@@ -174,7 +181,9 @@ class Distribution(abc.ABC):
         return instance
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name.lstrip('_')}={getattr(self, name)}" for name in self.parameters)
+        arguments = ", ".join(
+            f"{name.lstrip('_')}={getattr(self, name)}" for name in self.parameters
+        )
         return f"{type(self).__name__}({arguments})"
 
 
@@ -186,7 +195,10 @@ def between(low: Tails, high: Tails) -> Array:
 
 
 class Family(Distribution):
-    """A family of one variable. Its formulas need only hold for valid parameters, in the support."""
+    """A family of one variable.
+
+    Its formulas need only hold for valid parameters, in the support.
+    """
 
     positive: ClassVar[tuple[str, ...]] = ()  # the parameters that must be
 
@@ -198,7 +210,7 @@ class Family(Distribution):
 
     @property
     def valid(self) -> Any:
-        return functools.reduce(jnp.logical_and, [getattr(self, n) > 0 for n in self.positive], True)
+        return functools.reduce(operator.and_, [getattr(self, n) > 0 for n in self.positive], True)
 
     @property
     def ends(self) -> tuple[Any, Any, Any]:
@@ -222,7 +234,9 @@ def _log_prob(family: Family, x: Array) -> Array:
     if family.support == (-np.inf, np.inf) and low is family.support[0]:
         return family._log_density(x) + invalid
     outside = (x < low) | (x > high) | (x == np.inf)
-    return family._log_density(jnp.where(outside, inside, x)) + (penalty(outside, -np.inf) + invalid)
+    return family._log_density(jnp.where(outside, inside, x)) + (
+        penalty(outside, -np.inf) + invalid
+    )
 
 
 @jax.jit

@@ -47,8 +47,12 @@ def of_object(thing: Any) -> Closure:
         leaves, structure = jax.tree.flatten(node)
         if len(leaves) != 1 or leaves[0] is not node:
             parts = [opened(leaf, depth) for leaf in leaves]
-            return lambda given: structure.unflatten([part(given) for part in parts])
-        plain = hasattr(node, "__dict__") and not (callable(node) and depth < 3) and not inspect.ismodule(node)
+            return lambda given: jax.tree.unflatten(structure, [part(given) for part in parts])
+        plain = (
+            hasattr(node, "__dict__")
+            and not (callable(node) and depth < 3)
+            and not inspect.ismodule(node)
+        )
         if not plain or not depth:
             return lambda _: node
         attributes, shell = opened(dict(vars(node)), depth - 1), copy.copy(node)

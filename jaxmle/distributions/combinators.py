@@ -42,7 +42,10 @@ class Sum(Distribution):
     def _combine(self, amounts: Sequence[Array], components: Sequence[Any], word: str) -> None:
         name = type(self).__name__
         if not isinstance(components, tuple | list) or len(amounts) != len(components):
-            raise ValueError(f"{name} needs a list of components and one of its {word} for each; got {len(amounts)} {word}.")
+            raise ValueError(
+                f"{name} needs a list of components and one of its {word} for each; got "
+                f"{len(amounts)} {word}."
+            )
         self.amounts, self.components = tuple(amounts), tuple(_inner(c, name) for c in components)
 
     @property
@@ -67,7 +70,9 @@ class Sum(Distribution):
         return self.components[0].event_shape
 
     def _averaged(self, of: Callable[[Distribution], Array]) -> Array:
-        shares = (share.reshape(share.shape + (1,) * len(self.event_shape)) for share in self.shares)
+        shares = (
+            share.reshape(share.shape + (1,) * len(self.event_shape)) for share in self.shares
+        )
         return added(share * of(part) for share, part in zip(shares, self.components, strict=True))
 
     @property
@@ -93,7 +98,9 @@ class Sum(Distribution):
         rank = len(self.event_shape)
         left, drawn = jax.random.uniform(first, shape[: len(shape) - rank]), jnp.zeros(shape)
         for share, part, own in zip(self.shares, self.components, keys, strict=True):
-            drawn = jnp.where((left >= 0).reshape(left.shape + (1,) * rank), part.draw(own, shape), drawn)
+            drawn = jnp.where(
+                (left >= 0).reshape(left.shape + (1,) * rank), part.draw(own, shape), drawn
+            )
             left -= share
         return drawn
 
@@ -104,7 +111,10 @@ class Sum(Distribution):
             if part.event_shape:
                 raise ValueError("Expectations are not available for a mixture of vectors; bin it.")
             own_values, own_weights = (
-                jnp.broadcast_to(jnp.expand_dims(a, range(1, len(self.batch_shape) + 2 - a.ndim)), (len(a), *self.batch_shape))
+                jnp.broadcast_to(
+                    jnp.expand_dims(a, range(1, len(self.batch_shape) + 2 - a.ndim)),
+                    (len(a), *self.batch_shape),
+                )
                 for a in (part.nodes() if isinstance(part, Sum) else Distribution.nodes(part))
             )
             values.append(own_values)
@@ -129,7 +139,9 @@ class Mixture(Sum):
         return functools.reduce(jnp.logical_and, [a >= 0 for a in self.amounts], self.total > 0)
 
     def log_prob(self, value: Any) -> Array:
-        return log_weighted_sum(self.shares, [part.log_prob(as_float(value)) for part in self.components])
+        return log_weighted_sum(
+            self.shares, [part.log_prob(as_float(value)) for part in self.components]
+        )
 
 
 class Extended(Sum):
@@ -159,7 +171,9 @@ class Extended(Sum):
         if self.event_shape:
             return plain(key)
         negative = functools.reduce(jnp.logical_or, [amount < 0 for amount in self.amounts])
-        return lax.cond(negative, functools.partial(Distribution.draw, self, shape=shape), plain, key)
+        return lax.cond(
+            negative, functools.partial(Distribution.draw, self, shape=shape), plain, key
+        )
 
     def expected_log_prob(self, other: Self, value: Array) -> Array:
         if self.batch_shape:
@@ -210,7 +224,10 @@ class Truncated(Distribution):
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         low, high, inside = self._cut()
-        below, above = jnp.logaddexp(low[0], log_below + inside), jnp.logaddexp(high[1], log_above + inside)
+        below, above = (
+            jnp.logaddexp(low[0], log_below + inside),
+            jnp.logaddexp(high[1], log_above + inside),
+        )
         found = self.distribution.invert(*both_tails(jnp.minimum(below, above), below < above))
         return jnp.clip(found, jnp.ceil(self.low) if self.discrete else self.low, self.high)
 
@@ -228,9 +245,13 @@ class Censored(Distribution):
 
     parameters = ("distribution", "left", "right", "upper")
 
-    def __init__(self, distribution: Any, left: Any = None, right: Any = None, upper: Any = None) -> None:
+    def __init__(
+        self, distribution: Any, left: Any = None, right: Any = None, upper: Any = None
+    ) -> None:
         self.distribution = _inner(distribution, "Censored")
-        self.left, self.right, self.upper = (None if a is None else as_float(a) for a in (left, right, upper))
+        self.left, self.right, self.upper = (
+            None if a is None else as_float(a) for a in (left, right, upper)
+        )
 
     @property
     def discrete(self) -> bool:
@@ -256,7 +277,13 @@ class Censored(Distribution):
         low, high = self.limits(value)
         if self.upper is None:
             below, above = inner.log_tails(value)
-            hidden = above if self.left is None else below if self.right is None else jnp.where(low < value, below, above)
+            hidden = (
+                above
+                if self.left is None
+                else below
+                if self.right is None
+                else jnp.where(low < value, below, above)
+            )
         else:
             hidden = inner.log_mass(low, high)
         senseless = (high < low) | ((low == -np.inf) & (high == np.inf) & jnp.isfinite(value))
@@ -272,7 +299,12 @@ class Censored(Distribution):
         return self.distribution.draw(key, shape)
 
     def redraw(self, key: Array, value: Array) -> Array:
-        raise ValueError("Censored rows cannot be simulated without knowing how they came to be censored.")
+        raise ValueError(
+            "Censored rows cannot be simulated without knowing how they came to be censored."
+        )
 
     def expected_log_prob(self, other: Self, value: Array) -> Array:
-        raise ValueError("Censored rows have no expected information without knowing how they came to be censored.")
+        raise ValueError(
+            "Censored rows have no expected information without knowing how they came to be "
+            "censored."
+        )

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,8 @@ from jaxmle.distributions.special import (
 class Symmetric(Family):
     """A family with a centre `loc` and a width `scale`, written for z = (x - loc) / scale."""
 
-    parameters: Any = ("loc", "scale")
-    positive: Any = ("scale",)
+    parameters: ClassVar[tuple[str, ...]] = ("loc", "scale")
+    positive: ClassVar[tuple[str, ...]] = ("scale",)
     loc: Array
     scale: Array
 
@@ -100,7 +100,10 @@ class Normal(Symmetric):
 
     def nodes(self) -> tuple[Array, Array]:
         # Gauss-Hermite, which is exact for the logarithm of another normal density.
-        z, weights = (a.reshape(-1, *[1] * len(self.batch_shape)) for a in np.polynomial.hermite_e.hermegauss(5))
+        z, weights = (
+            a.reshape(-1, *[1] * len(self.batch_shape))
+            for a in np.polynomial.hermite_e.hermegauss(5)
+        )
         return self.loc + self.scale * z, jnp.asarray(weights / weights.sum())
 
 
@@ -128,7 +131,10 @@ class Laplace(Symmetric):
 
 
 class Cauchy(Symmetric):
-    """The Cauchy, Lorentz or Breit-Wigner distribution. `scale` is the half width at half height."""
+    """The Cauchy, Lorentz or Breit-Wigner distribution.
+
+    `scale` is the half width at half height.
+    """
 
     def _log_shape(self, z: Array) -> Array:
         return -jnp.log(math.pi * (1 + z * z))
@@ -166,7 +172,9 @@ class Logistic(Symmetric):
 
 
 class StudentT(Symmetric):
-    """Student's t with `df` degrees of freedom: a normal with heavy tails, for data with outliers."""
+    """Student's t with `df` degrees of freedom: a normal with heavy tails, for data with
+    outliers.
+    """
 
     parameters = ("df", "loc", "scale")
     positive = ("df", "scale")
@@ -190,8 +198,12 @@ class StudentT(Symmetric):
         near, ratio = jnp.where(central, z, 0), jnp.where(central, 1, z) ** 2 / df
         u = near * near / df
         series = near * (1 - (df + 1) * u * (1 / 6 - (df + 3) * u * (1 / 40 - (df + 5) * u / 336)))
-        beta = log_beta_tails(df / 2, jnp.full_like(df, 0.5), -jnp.log1p(ratio), -jnp.log1p(1 / ratio))
-        return jnp.where(central, jnp.log(0.5 - jnp.exp(self._log_peak()) * series), beta[0] - math.log(2))
+        beta = log_beta_tails(
+            df / 2, jnp.full_like(df, 0.5), -jnp.log1p(ratio), -jnp.log1p(1 / ratio)
+        )
+        return jnp.where(
+            central, jnp.log(0.5 - jnp.exp(self._log_peak()) * series), beta[0] - math.log(2)
+        )
 
     @property
     def mean(self) -> Array:
@@ -229,7 +241,9 @@ class Uniform(Family):
 
     def _tails(self, x: Array) -> Tails:
         lower = x < self.mean
-        return both_tails(jnp.log(jnp.where(lower, x - self.low, self.high - x) / (self.high - self.low)), lower)
+        return both_tails(
+            jnp.log(jnp.where(lower, x - self.low, self.high - x) / (self.high - self.low)), lower
+        )
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         return self.low + (self.high - self.low) * jnp.exp(log_below)

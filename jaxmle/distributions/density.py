@@ -38,15 +38,22 @@ class Density(Distribution):
     def __init__(
         self, log_shape: Callable[[Array], Any], low: Any, high: Any, points: Sequence[Any] = ()
     ) -> None:
-        self.low, self.high = as_float(-np.inf if low is None else low), as_float(np.inf if high is None else high)
+        self.low, self.high = (
+            as_float(-np.inf if low is None else low),
+            as_float(np.inf if high is None else high),
+        )
         if self.low.shape or self.high.shape:
-            raise ValueError("The limits of a Density are single numbers; for one per row, use Truncated.")
+            raise ValueError(
+                "The limits of a Density are single numbers; for one per row, use Truncated."
+            )
         shape = jnp.broadcast_shapes((1,), jax.eval_shape(log_shape, jnp.zeros(1)).shape)
         self.log_shape = closure.of_function(lambda x: jnp.broadcast_to(log_shape(x), shape), shape)
         self.log_top = jnp.zeros(() if shape == (1,) else shape)
         self.edges = self.areas = self.log_top
         frozen = lax.stop_gradient(self)
-        first = jnp.sort(jnp.append(jnp.linspace(0, 1, PANELS + 1), frozen._place(as_float(points))))
+        first = jnp.sort(
+            jnp.append(jnp.linspace(0, 1, PANELS + 1), frozen._place(as_float(points)))
+        )
         self.edges, self.log_top = lax.stop_gradient(frozen._adapt(first))
         self.areas = self._areas(self.edges)
 
@@ -57,13 +64,17 @@ class Density(Distribution):
     def log_prob(self, value: Any) -> Array:
         value = as_float(value)
         outside = (value < self.low) | (value > self.high)
-        heights = self._evaluate(jnp.where(outside, lax.stop_gradient(self._position(0.37)[0]), value))
+        heights = self._evaluate(
+            jnp.where(outside, lax.stop_gradient(self._position(0.37)[0]), value)
+        )
         return heights - self._log_total(value) + penalty(outside, -np.inf)
 
     def log_tails(self, value: Array) -> Tails:
         shape = jnp.broadcast_shapes(value.shape, self.batch_shape)
         place = jnp.broadcast_to(self._place(value), shape)
-        panel = jnp.clip(jnp.searchsorted(self.edges, place, method="compare_all") - 1, 0, len(self.areas) - 1)
+        panel = jnp.clip(
+            jnp.searchsorted(self.edges, place, method="compare_all") - 1, 0, len(self.areas) - 1
+        )
 
         def at(table: Array) -> Array:
             table = jnp.expand_dims(table, range(1, len(shape) + 2 - table.ndim))
@@ -74,7 +85,9 @@ class Density(Distribution):
         after = jnp.concatenate([after[1:], 0 * after[:1]])
         lower = at(before + self.areas / 2 < after + self.areas / 2) & (place < 1) | (place <= 0)
         edge = jnp.where(lower, self.edges[panel], self.edges[panel + 1])
-        tail = jnp.where(lower, at(before), at(after)) + self._integrate(edge, jnp.where(lower, 1, -1) * (place - edge), lower)
+        tail = jnp.where(lower, at(before), at(after)) + self._integrate(
+            edge, jnp.where(lower, 1, -1) * (place - edge), lower
+        )
         log_tail = jnp.log(jnp.where(tail > 0, tail, 1)) + penalty(tail <= 0, -np.inf)
         return both_tails(log_tail + self.log_top - self._log_total(None), lower)
 
@@ -101,7 +114,9 @@ class Density(Distribution):
         return jax.vmap(self.log_shape)(rows).reshape(shape)
 
     def _ends(self) -> tuple[Array, Array, Array, Array]:
-        """Whether both limits are finite, a finite anchor, and the range of the argument of sinh."""
+        """Whether both limits are finite, a finite anchor, and the range of the argument of
+        sinh.
+        """
         low, high = jnp.isfinite(self.low), jnp.isfinite(self.high)
         anchor = jnp.where(low, self.low, jnp.where(high, self.high, 0))
         return low & high, anchor, jnp.where(low, 0, -FAR), jnp.where(high & ~low, 0, FAR)
@@ -117,9 +132,14 @@ class Density(Distribution):
 
     def _place(self, x: Array) -> Array:
         bounded, anchor, start, stop = self._ends()
-        offset, width = jnp.where(jnp.isinf(x), 0, x) - anchor, jnp.where(bounded, self.high - self.low, 1)
+        offset, width = (
+            jnp.where(jnp.isinf(x), 0, x) - anchor,
+            jnp.where(bounded, self.high - self.low, 1),
+        )
         place = jnp.where(bounded, offset / width, (jnp.arcsinh(offset) - start) / (stop - start))
-        return jnp.where((x <= self.low) | (place < 0), 0, jnp.where((x >= self.high) | (place > 1), 1, place))
+        return jnp.where(
+            (x <= self.low) | (place < 0), 0, jnp.where((x >= self.high) | (place > 1), 1, place)
+        )
 
     def _log_heights(self, start: Array, width: Array) -> Array:
         """At the nodes of panels, along a new first axis. An empty panel is moved inside."""
@@ -128,7 +148,9 @@ class Density(Distribution):
         return self._evaluate(x) + jnp.log(stretch)
 
     def _integrate(self, edge: Array, width: Array, forwards: Any = True) -> Array:
-        heights = jnp.exp(self._log_heights(edge, jnp.where(forwards, width, -width)) - self.log_top)
+        heights = jnp.exp(
+            self._log_heights(edge, jnp.where(forwards, width, -width)) - self.log_top
+        )
         return width * jnp.tensordot(gauss_rule(NODES)[1].astype(edge.dtype), heights, 1)
 
     def _areas(self, edges: Array) -> Array:
@@ -136,14 +158,19 @@ class Density(Distribution):
         return self._integrate(edges[:-1], edges[1:] - edges[:-1])
 
     def _adapt(self, edges: Array) -> tuple[Array, Array]:
-        """Halve the worst panel until none is bad. Returns the edges and the greatest log-height."""
+        """Halve the worst panel until none is bad.
+
+        Returns the edges and the greatest log-height.
+        """
         column = (-1, *[1] * len(self.batch_shape))
 
         def assess(starts: Array, widths: Array) -> tuple[Array, Array]:
             """The logarithms of each panel's error and of its size."""
             logs = self._log_heights(starts.reshape(column), widths.reshape(column))
             top = jnp.nan_to_num(logs.max(axis=0), nan=0, neginf=jnp.finfo(logs.dtype).min / 4)
-            rough = jnp.abs(jnp.tensordot(_roughness().astype(logs.dtype), jnp.exp(logs - top), 1)).sum(0)
+            rough = jnp.abs(
+                jnp.tensordot(_roughness().astype(logs.dtype), jnp.exp(logs - top), 1)
+            ).sum(0)
             size = top + jnp.log(widths.reshape(column))
             return size + jnp.log(rough), size
 
@@ -159,7 +186,10 @@ class Density(Distribution):
             return *(table.at[both].set(pair) for table, pair in fields), used + 1
 
         count, tolerance = len(edges) - 1, 0.7 * np.log(jnp.finfo(edges.dtype).eps)
-        starts, widths = jnp.pad(edges[:-1], (0, SPLITS), constant_values=1), jnp.pad(jnp.diff(edges), (0, SPLITS))
+        starts, widths = (
+            jnp.pad(edges[:-1], (0, SPLITS), constant_values=1),
+            jnp.pad(jnp.diff(edges), (0, SPLITS)),
+        )
         found = [
             jnp.concatenate([part, jnp.full((SPLITS, *part.shape[1:]), -np.inf)])
             for part in assess(edges[:-1], jnp.diff(edges))

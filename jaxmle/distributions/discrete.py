@@ -107,7 +107,7 @@ def draw_poisson(key: Array, mean: Array) -> Array:
     small = jnp.where((mean >= 0) & (mean < 1000), mean, 0)
 
     # The sums depend on the means alone, so toys that share those share this work.
-    def add(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def add(state: Any) -> Any:
         count, term, total, drawn = state
         for _ in range(8):
             total, count = total + term, count + 1
@@ -162,7 +162,9 @@ class NegativeBinomial(Family):
 
     def draw(self, key: Array, shape: Shape) -> Array:
         first, second = jax.random.split(key)
-        return draw_poisson(second, self._mean / self.dispersion * jax.random.gamma(first, self.dispersion, shape))
+        return draw_poisson(
+            second, self._mean / self.dispersion * jax.random.gamma(first, self.dispersion, shape)
+        )
 
 
 def _one_of(family: str, probs: Any, logits: Any) -> tuple[Array | None, Array | None]:
@@ -184,7 +186,7 @@ class Binomial(Family):
 
     @property
     def probs(self) -> Array:
-        return jax.nn.sigmoid(self._logits) if self._probs is None else self._probs
+        return as_float(self._probs) if self._logits is None else jax.nn.sigmoid(self._logits)
 
     @property
     def _misses(self) -> Array:
@@ -192,7 +194,11 @@ class Binomial(Family):
 
     @property
     def valid(self) -> Array:
-        return self.n >= 0 if self._probs is None else (self.n >= 0) & (self._probs >= 0) & (self._probs <= 1)
+        return (
+            self.n >= 0
+            if self._probs is None
+            else (self.n >= 0) & (self._probs >= 0) & (self._probs <= 1)
+        )
 
     @property
     def ends(self) -> tuple[Any, Any, Any]:
@@ -218,9 +224,13 @@ class Binomial(Family):
     def _tails(self, x: Array) -> Tails:
         failures = jnp.where(self.n > x, self.n - x, 1)
         if self._logits is not None:
-            return log_beta_tails(failures, x + 1, log_sigmoid(-self._logits), log_sigmoid(self._logits))
+            return log_beta_tails(
+                failures, x + 1, log_sigmoid(-self._logits), log_sigmoid(self._logits)
+            )
         p = jnp.where((self.probs > 0) & (self.probs < 1), self.probs, 0.5)
-        above, below = _certain_unless(self.probs < 1, log_beta_tails(x + 1, failures, jnp.log(p), jnp.log1p(-p)))
+        above, below = _certain_unless(
+            self.probs < 1, log_beta_tails(x + 1, failures, jnp.log(p), jnp.log1p(-p))
+        )
         return _certain_unless(self.probs > 0, (below, above))
 
     def draw(self, key: Array, shape: Shape) -> Array:
@@ -253,7 +263,9 @@ class Bernoulli(Binomial):
 
 
 class Multinomial(Counts):
-    """`n` trials over the categories along the last axis of `probs`, which add up to 1, or `logits`."""
+    """`n` trials over the categories along the last axis of `probs`, which add up to 1, or
+    `logits`.
+    """
 
     parameters = ("n", "probs")
 
@@ -282,7 +294,9 @@ class Multinomial(Counts):
         slack = jnp.finfo(value.dtype).eps ** 0.4
         invalid = ~(jnp.abs(total - 1) < slack) | jnp.any(self.probs < 0, axis=-1)
         wrong_total = jnp.abs(value.sum(axis=-1) - self.n) > slack * self.n
-        given_total = log_poisson(value, self.mean / total[..., None]).sum(axis=-1) - log_poisson(self.n, self.n)
+        given_total = log_poisson(value, self.mean / total[..., None]).sum(axis=-1) - log_poisson(
+            self.n, self.n
+        )
         return given_total + (penalty(invalid, np.nan) + penalty(wrong_total, -np.inf))
 
     @property
@@ -290,4 +304,6 @@ class Multinomial(Counts):
         return (-1,)
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        return jax.random.multinomial(key, jnp.broadcast_to(self.n, shape[:-1]), jnp.broadcast_to(self.probs, shape))
+        return jax.random.multinomial(
+            key, jnp.broadcast_to(self.n, shape[:-1]), jnp.broadcast_to(self.probs, shape)
+        )

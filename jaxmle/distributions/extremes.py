@@ -61,11 +61,15 @@ class GEV(Family):
         def formula(u: Array) -> Array:
             return (lax.lgamma(1 - u) - np.euler_gamma * u) / u**2
 
-        return order**2 * with_series(order * self.xi, formula, [float(zeta(k)) / k for k in range(2, 16)])
+        return order**2 * with_series(
+            order * self.xi, formula, [float(zeta(k)) / k for k in range(2, 16)]
+        )
 
     @property
     def mean(self) -> Array:
-        mean = self.loc + self.scale * _expanded(np.euler_gamma + self.xi * self._log_moment(1), self.xi)
+        mean = self.loc + self.scale * _expanded(
+            np.euler_gamma + self.xi * self._log_moment(1), self.xi
+        )
         return jnp.where(self.xi < 1, mean, np.inf)
 
     @property

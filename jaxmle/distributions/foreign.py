@@ -60,10 +60,14 @@ class Foreign(Distribution):
         try:
             below = self._member("cdf")(jnp.where(jnp.isinf(value), 0.5, value))
         except NotImplementedError:
-            raise ValueError(f"{type(self.original()).__name__} has no `cdf`, which this needs.") from None
+            raise ValueError(
+                f"{type(self.original()).__name__} has no `cdf`, which this needs."
+            ) from None
         below = jnp.where(jnp.isinf(value), value > 0, below)
         lower, upper = jnp.where(below > 0, below, 1), jnp.where(below < 1, below, 0)
-        return jnp.where(below <= 0, -jnp.inf, jnp.log(lower)), jnp.where(below >= 1, -jnp.inf, jnp.log1p(-upper))
+        return jnp.where(below <= 0, -jnp.inf, jnp.log(lower)), jnp.where(
+            below >= 1, -jnp.inf, jnp.log1p(-upper)
+        )
 
     def draw(self, key: Array, shape: Shape) -> Array:
         own = self.batch_shape + self.event_shape
@@ -71,7 +75,11 @@ class Foreign(Distribution):
         if trailing == own:
             return as_float(self._member("sample")(key, leading))
         # Along an axis that the parameters only broadcast over, each element needs its own draw.
-        many = as_float(self._member("sample")(key, (*leading, math.prod(trailing) // math.prod(own))))
+        many = as_float(
+            self._member("sample")(key, (*leading, math.prod(trailing) // math.prod(own)))
+        )
         stretched = [length if size == 1 else 1 for length, size in zip(trailing, own, strict=True)]
-        picks = jnp.arange(math.prod(stretched)).reshape((1,) * (len(leading) + 1) + tuple(stretched))
+        picks = jnp.arange(math.prod(stretched)).reshape(
+            (1,) * (len(leading) + 1) + tuple(stretched)
+        )
         return jnp.take_along_axis(many, picks, axis=len(leading)).reshape(shape)

@@ -74,7 +74,9 @@ def _integral(exponent: Callable[..., Array], end: Array, *arguments: Array) -> 
     return end * jnp.sum(heights * weights, axis=-1)
 
 
-def _end(exponent: Callable[..., Array], slope: Array, bend: Array, most: Array, *arguments: Array) -> Array:
+def _end(
+    exponent: Callable[..., Array], slope: Array, bend: Array, most: Array, *arguments: Array
+) -> Array:
     """Where a concave exponent, with this slope and curvature at zero, has fallen by DEPTH."""
     slope, bend, most, arguments = lax.stop_gradient((slope, bend, most, arguments))
     end = jnp.minimum(2 * DEPTH / (slope + jnp.hypot(slope, jnp.sqrt(2 * DEPTH * bend))), most)

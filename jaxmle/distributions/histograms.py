@@ -33,8 +33,9 @@ class Histogram(Counts):
         value, bins = as_float(value), self.batch_shape
         if value.shape[-len(bins) :] != bins:
             raise ValueError(
-                f"{type(self).__name__} has bins of shape {bins}, but the counts have shape {value.shape}. "
-                "There must be one more edge than there are counts along each axis."
+                f"{type(self).__name__} has bins of shape {bins}, but the counts have shape "
+                f"{value.shape}. There must be one more edge than there are counts along each "
+                "axis."
             )
         return value
 
@@ -56,16 +57,22 @@ class Binned(Histogram):
     def __init__(self, distribution: Any, edges: Any, total: Any = None) -> None:
         distribution = as_distribution(distribution)
         several = isinstance(edges, tuple | list) and jnp.ndim(as_float(edges[0])) > 0
-        self.edges = tuple(map(as_float, edges if several or jnp.ndim(as_float(edges)) > 1 else [edges]))
+        self.edges = tuple(
+            map(as_float, edges if several or jnp.ndim(as_float(edges)) > 1 else [edges])
+        )
         if any(axis.ndim != 1 or len(axis) < 2 for axis in self.edges):
-            raise ValueError("`edges` must be a row of two or more numbers, or a pair of such rows.")
+            raise ValueError(
+                "`edges` must be a row of two or more numbers, or a pair of such rows."
+            )
         if isinstance(distribution, Extended) and total is not None:
             raise ValueError("An Extended has its total in its yields; leave out `total`.")
         disordered = added(penalty(~jnp.all(jnp.diff(axis) > 0), np.nan) for axis in self.edges)
 
         pairs: Any = [(1.0, distribution)]
         if isinstance(distribution, Sum):
-            amounts = distribution.amounts if isinstance(distribution, Extended) else distribution.shares
+            amounts = (
+                distribution.amounts if isinstance(distribution, Extended) else distribution.shares
+            )
             pairs = zip(amounts, distribution.components, strict=True)
         masses = [(amount, part.bin_masses(self.edges)) for amount, part in pairs]
         if isinstance(distribution, Extended):
@@ -74,8 +81,12 @@ class Binned(Histogram):
         else:
             self.total = None if total is None else as_float(total)
             whole = added(amount * mass.sum() for amount, mass in masses)
-            factors = [amount / whole * (1 if total is None else self.total) for amount, _ in masses]
-        self.parts = tuple((f + disordered) * mass for f, (_, mass) in zip(factors, masses, strict=True))
+            factors = [
+                amount / whole * (1 if total is None else self.total) for amount, _ in masses
+            ]
+        self.parts = tuple(
+            (f + disordered) * mass for f, (_, mass) in zip(factors, masses, strict=True)
+        )
 
     def _totals(self, value: Array) -> Array:
         return value.sum(axis=tuple(range(-len(self.edges), 0)), keepdims=True)
@@ -94,7 +105,9 @@ class Binned(Histogram):
     def log_prob(self, value: Any) -> Array:
         value = self._checked(value)
         rows, totals = log_poisson(value, self.expected(value)), self._totals(value)
-        return rows if self.total is not None else rows - log_poisson(totals, totals) / self.mean.size
+        return (
+            rows if self.total is not None else rows - log_poisson(totals, totals) / self.mean.size
+        )
 
     def information(self, value: Array) -> list[tuple[Array, Array]]:
         return poisson_information(self.expected(value))
@@ -127,10 +140,15 @@ class Template(Histogram):
 
     parameters = ("parts", "spread")
 
-    def __init__(self, yields: Any, histograms: Sequence[Any], variances: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self, yields: Any, histograms: Sequence[Any], variances: Sequence[Any] | None = None
+    ) -> None:
         amounts, shapes = split(yields), [as_float(histogram) for histogram in histograms]
         spreads = shapes if variances is None else [as_float(variance) for variance in variances]
-        if not len(amounts) == len(shapes) == len(spreads) or len({a.shape for a in shapes + spreads}) > 1:
+        if (
+            not len(amounts) == len(shapes) == len(spreads)
+            or len({a.shape for a in shapes + spreads}) > 1
+        ):
             raise ValueError(
                 f"Template needs one yield for each histogram, and histograms of one shape; got "
                 f"{len(amounts)} yields and shapes {[a.shape for a in shapes]}."

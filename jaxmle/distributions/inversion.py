@@ -15,7 +15,10 @@ LogProb = Callable[[Array], Array]
 
 
 def bisect(
-    log_tails: Callable[[Array], tuple[Array, Array]], log_below: Array, log_above: Array, shape: tuple[int, ...]
+    log_tails: Callable[[Array], tuple[Array, Array]],
+    log_below: Array,
+    log_above: Array,
+    shape: tuple[int, ...],
 ) -> Array:
     """Halving the list of all floating-point numbers needs no bracket and no scale."""
     real = log_below.dtype
@@ -47,7 +50,9 @@ def quantile_nodes(invert: Invert, log_prob: LogProb, rank: int) -> tuple[Array,
 
 
 def counting_nodes(invert: Invert, log_prob: LogProb, rank: int) -> tuple[Array, Array]:
-    """Every likely count; where those are too many, the first of them and ever fewer of the rest."""
+    """Every likely count; where those are too many, the first of them and ever fewer of the
+    rest.
+    """
     tails = jnp.array([RARE, -np.exp(RARE)]).reshape(2, *[1] * rank)
     low, high = invert(tails, tails[::-1])
     steps = jnp.arange(-1.0, COUNTING_NODES + 1).reshape(-1, *[1] * rank)

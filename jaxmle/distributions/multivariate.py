@@ -38,7 +38,11 @@ class MultivariateNormal(Distribution):
     def __init__(self, loc: Any, covariance: Any) -> None:
         loc, covariance = as_float(loc), as_float(covariance)
         size = covariance.shape[-1:]
-        if covariance.ndim < 2 or covariance.shape[-2:] != 2 * size or loc.shape[-1:] not in ((), (1,), size):
+        if (
+            covariance.ndim < 2
+            or covariance.shape[-2:] != 2 * size
+            or loc.shape[-1:] not in ((), (1,), size)
+        ):
             raise ValueError(
                 f"MultivariateNormal needs `loc` of shape (n,) and `covariance` of shape (n, n); "
                 f"got {loc.shape} and {covariance.shape}."
@@ -72,7 +76,9 @@ class MultivariateNormal(Distribution):
     def log_prob(self, value: Any) -> Array:
         volume = jnp.log(jnp.diagonal(self.factor, axis1=-2, axis2=-1)) + HALF_LOG_2PI
         squares = self.standardised(as_float(value)) ** 2
-        return -0.5 * squares.sum(axis=-1) - volume.sum(axis=-1) + 0 * self.factor.sum(axis=(-2, -1))
+        return (
+            -0.5 * squares.sum(axis=-1) - volume.sum(axis=-1) + 0 * self.factor.sum(axis=(-2, -1))
+        )
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return self.loc + jnp.einsum("...ij,...j->...i", self.factor, jax.random.normal(key, shape))
@@ -80,13 +86,19 @@ class MultivariateNormal(Distribution):
     def nodes(self) -> tuple[Array, Array]:
         # Two points on each axis, which is exact for the logarithm of another normal density.
         (size,), factor = self.event_shape, self.factor
-        steps = math.sqrt(size) * jnp.moveaxis(jnp.broadcast_to(factor, (*self.batch_shape, size, size)), -1, 0)
-        return self.loc + jnp.concatenate([steps, -steps]), jnp.full((2 * size, *self.batch_shape), 0.5 / size)
+        steps = math.sqrt(size) * jnp.moveaxis(
+            jnp.broadcast_to(factor, (*self.batch_shape, size, size)), -1, 0
+        )
+        return self.loc + jnp.concatenate([steps, -steps]), jnp.full(
+            (2 * size, *self.batch_shape), 0.5 / size
+        )
 
     def bin_masses(self, edges: Sequence[Array]) -> Array:
         """Across each bin of x, by quadrature of the exact probabilities of y given x."""
         if (len(edges),) != self.event_shape or len(edges) != 2:
-            raise ValueError("A binned MultivariateNormal needs two dimensions, and edges for both.")
+            raise ValueError(
+                "A binned MultivariateNormal needs two dimensions, and edges for both."
+            )
         z = (edges[0] - self.loc[0]) / self.factor[0, 0]
         nearest = lax.stop_gradient(jnp.clip(0, z[:-1], z[1:]))
         low, high = jnp.maximum(z[:-1], nearest - 8), jnp.minimum(z[1:], nearest + 8)
@@ -115,7 +127,9 @@ class Independent(Distribution):
 
     @property
     def variance(self) -> Array:
-        return jnp.stack(jnp.broadcast_arrays(*(part.variance for part in self.components)), axis=-1)
+        return jnp.stack(
+            jnp.broadcast_arrays(*(part.variance for part in self.components)), axis=-1
+        )
 
     def log_prob(self, value: Any) -> Array:
         pairs = zip(self.components, jnp.unstack(as_float(value), axis=-1), strict=True)
@@ -130,6 +144,8 @@ class Independent(Distribution):
 
     def bin_masses(self, edges: Sequence[Array]) -> Array:
         if len(edges) != len(self.components):
-            raise ValueError(f"There are {len(self.components)} distributions, but edges for {len(edges)} axes.")
+            raise ValueError(
+                f"There are {len(self.components)} distributions, but edges for {len(edges)} axes."
+            )
         masses = [part.bin_masses([own]) for part, own in zip(self.components, edges, strict=True)]
         return functools.reduce(lambda a, b: a[..., None] * b, masses)

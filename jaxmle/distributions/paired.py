@@ -24,9 +24,13 @@ class AroundCurve(Distribution):
 
     parameters = ("curve", "x_error", "y_error")
 
-    def __init__(self, curve: Callable[[Array], Any], x_error: Any, y_error: Any, shape: Shape) -> None:
+    def __init__(
+        self, curve: Callable[[Array], Any], x_error: Any, y_error: Any, shape: Shape
+    ) -> None:
         self.curve = closure.of_function(lambda x: jnp.broadcast_to(curve(x), shape), shape)
-        self.x_error, self.y_error = (jnp.broadcast_to(as_float(e), shape) for e in (x_error, y_error))
+        self.x_error, self.y_error = (
+            jnp.broadcast_to(as_float(e), shape) for e in (x_error, y_error)
+        )
 
     @property
     def batch_shape(self) -> Shape:
@@ -38,7 +42,11 @@ class AroundCurve(Distribution):
 
     def log_prob(self, value: Any) -> Array:
         squares = self.standardised(as_float(value)) ** 2
-        x_volume = jnp.where(self.x_error == 0, 0, jnp.log(jnp.where(self.x_error == 0, 1, self.x_error)) + HALF_LOG_2PI)
+        x_volume = jnp.where(
+            self.x_error == 0,
+            0,
+            jnp.log(jnp.where(self.x_error == 0, 1, self.x_error)) + HALF_LOG_2PI,
+        )
         return -0.5 * squares.sum(axis=-1) - (x_volume + jnp.log(self.y_error) + HALF_LOG_2PI)
 
     def standardised(self, value: Array) -> Array:
@@ -77,14 +85,17 @@ class AroundCurve(Distribution):
     def _shift(self, value: Array) -> Array:
         frozen, fixed = lax.stop_gradient((self, value))
         shift = lax.stop_gradient(frozen._search(fixed))
-        # One step from the optimum has its first derivative, which makes W's second and third exact.
+        # One step from the optimum has its first derivative, which makes W's second and third
+        # exact.
         return shift + self._newton(value, shift) + penalty(self.x_error < 0, np.nan)
 
     def _search(self, value: Array) -> Array:
         # No shift can be longer than the distance to the curve straight above or below.
         zero = jnp.zeros(self.batch_shape)
         reach = jnp.nan_to_num(jnp.sqrt(self._cost(value, zero)), posinf=10)
-        trials = jnp.sinh(jnp.linspace(-1, 1, SCAN).reshape(-1, *[1] * zero.ndim) * jnp.arcsinh(reach))
+        trials = jnp.sinh(
+            jnp.linspace(-1, 1, SCAN).reshape(-1, *[1] * zero.ndim) * jnp.arcsinh(reach)
+        )
         costs = jax.vmap(lambda shift: self._cost(value, shift))(trials)
         start = jnp.take_along_axis(trials, costs.argmin(axis=0, keepdims=True), axis=0)[0]
         small = jnp.finfo(zero.dtype).eps ** 0.5

@@ -24,7 +24,9 @@ REACH = math.pi / STEP  # the rule's correction for the poles ends here
 
 
 class CrystalBall(Family):
-    """A normal peak that turns, `beta` widths below `loc`, into a tail that falls as a power `m`."""
+    """A normal peak that turns, `beta` widths below `loc`, into a tail that falls as a
+    power `m`.
+    """
 
     parameters = ("beta", "m", "loc", "scale")
     beta: Array
@@ -83,7 +85,9 @@ class CrystalBall(Family):
     @property
     def variance(self) -> Array:
         first, second = self._moments()
-        return jnp.broadcast_to(jnp.where(self.m > 3, self.scale**2 * (second - first**2), np.inf), self.batch_shape)
+        return jnp.broadcast_to(
+            jnp.where(self.m > 3, self.scale**2 * (second - first**2), np.inf), self.batch_shape
+        )
 
 
 class Voigt(Family):
@@ -139,7 +143,9 @@ class Voigt(Family):
 
     def draw(self, key: Array, shape: Shape) -> Array:
         first, second = jax.random.split(key)
-        return Normal(self.loc, self.sigma).draw(first, shape) + self.gamma * jax.random.cauchy(second, shape)
+        return Normal(self.loc, self.sigma).draw(first, shape) + self.gamma * jax.random.cauchy(
+            second, shape
+        )
 
 
 def _trapezoid(x: Array) -> tuple[Array, Array]:

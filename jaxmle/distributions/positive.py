@@ -14,7 +14,7 @@ from jaxmle.distributions.special import log1mexp, log1mexp_exp
 
 
 class Positive(Family):
-    support: Any = (0.0, np.inf)
+    support = (0.0, np.inf)
     outside_support = "negative values"
 
 
@@ -119,7 +119,9 @@ class Weibull(Shaped):
     def _log_density(self, x: Array) -> Array:
         log_x, rest = _power_at_zero(x, self.shape - 1)
         power = self.shape * (log_x - jnp.log(self.scale))
-        return jnp.log(self.shape) + power - jnp.exp(power + penalty(x == 0, -np.inf)) + (rest - log_x)
+        return (
+            jnp.log(self.shape) + power - jnp.exp(power + penalty(x == 0, -np.inf)) + (rest - log_x)
+        )
 
     def _tails(self, x: Array) -> Tails:
         power = self.shape * (jnp.log(x) - jnp.log(self.scale))
@@ -134,7 +136,9 @@ class Weibull(Shaped):
 
     @property
     def variance(self) -> Array:
-        return self.mean**2 * jnp.expm1(log_gamma(1 + 2 / self.shape) - 2 * log_gamma(1 + 1 / self.shape))
+        return self.mean**2 * jnp.expm1(
+            log_gamma(1 + 2 / self.shape) - 2 * log_gamma(1 + 1 / self.shape)
+        )
 
 
 class Beta(Family):
@@ -150,7 +154,10 @@ class Beta(Family):
         self._set(a, b)
 
     def _log_density(self, x: Array) -> Array:
-        (log_x, at_zero), at_one = _power_at_zero(x, self.a - 1), _power_at_zero(1 - x, self.b - 1)[1]
+        (log_x, at_zero), at_one = (
+            _power_at_zero(x, self.a - 1),
+            _power_at_zero(1 - x, self.b - 1)[1],
+        )
         powers = (self.a - 1) * log_x + (self.b - 1) * jnp.log1p(-jnp.where(x == 1, 0, x))
         return powers - log_beta(self.a, self.b) + (at_zero + at_one)
 

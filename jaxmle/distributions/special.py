@@ -73,7 +73,9 @@ def polynomial(x: Array, coefficients: Sequence[float]) -> Any:
     return functools.reduce(lambda tail, c: tail * x + c, coefficients[::-1])  # type: ignore[arg-type,return-value]
 
 
-def with_series(x: Array, formula: Callable[[Array], Array], coefficients: Sequence[float]) -> Array:
+def with_series(
+    x: Array, formula: Callable[[Array], Array], coefficients: Sequence[float]
+) -> Array:
     """A formula that cancels near zero, with its Taylor series in its place there."""
     near = jnp.abs(x) < 0.05
     series = polynomial(jnp.where(near, x, 0), coefficients)
@@ -88,7 +90,9 @@ def log1p_over(x: Array) -> Array:
 
 def expm1_over(x: Array) -> Array:
     """(exp(x) - 1) / x."""
-    return with_series(x, lambda x: jnp.expm1(x) / x, [1 / math.factorial(k + 1) for k in range(10)])
+    return with_series(
+        x, lambda x: jnp.expm1(x) / x, [1 / math.factorial(k + 1) for k in range(10)]
+    )
 
 
 @one_step
@@ -102,7 +106,9 @@ def log1mexp(x: Array) -> Array:
     """log(1 - exp(x)), for x of at most 0."""
     near, zero = x > -0.7, x >= 0
     close = jnp.log(-jnp.expm1(jnp.where(near & ~zero, x, -1)))
-    return jnp.where(zero, -jnp.inf, jnp.where(near, close, jnp.log1p(-jnp.exp(jnp.where(near, -1, x)))))
+    return jnp.where(
+        zero, -jnp.inf, jnp.where(near, close, jnp.log1p(-jnp.exp(jnp.where(near, -1, x))))
+    )
 
 
 def log1mexp_exp(t: Array) -> Array:
@@ -110,7 +116,7 @@ def log1mexp_exp(t: Array) -> Array:
     return jnp.where(t < -40, t, log1mexp(-jnp.exp(jnp.clip(t, -41, 80))))
 
 
-def both_tails(log_tail: Array, is_lower: Array) -> tuple[Array, Array]:
+def both_tails(log_tail: Array, is_lower: Array | bool) -> tuple[Array, Array]:
     """The logarithms of the lower and the upper tail, from that of one of them."""
     other = log1mexp(log_tail)
     return jnp.where(is_lower, log_tail, other), jnp.where(is_lower, other, log_tail)
@@ -160,5 +166,7 @@ def checked(value: Array, error: Array) -> Array:
 
 
 @checked.defjvp
-def _checked_rule(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+def _checked_rule(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     return primals[0], tangents[0]

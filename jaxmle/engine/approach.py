@@ -28,18 +28,26 @@ def approached(problem: Problem) -> Problem:
     if not problem.layout.size or (optimizer is None and problem.layout.size < MANY_PARAMETERS):
         return problem
     stage = _Stage(optimizer or _default(), MOST_STEPS if steps is None else steps)
-    ends = problem.start, problem.lower, problem.upper
+    ends: Any = problem.start, problem.lower, problem.upper
     if precision.under_transform():
         ends = lax.stop_gradient(jnp.broadcast_arrays(*ends))
-        run, inputs = functools.partial(problem.programs.call_one, stage), lax.stop_gradient(problem.inputs)
+        run, inputs = (
+            functools.partial(problem.programs.call_one, stage),
+            lax.stop_gradient(problem.inputs),
+        )
         if problem.fits is not None:
-            axes = tuple(0 if own else None for own in problem.per_fit), *[0 if ends[0].ndim > 1 else None] * 3
+            axes = (
+                tuple(0 if own else None for own in problem.per_fit),
+                *[0 if ends[0].ndim > 1 else None] * 3,
+            )
             run = jax.vmap(run, axes, axis_size=problem.fits)
         return problem._replace(start=run(inputs, *ends))
     if problem.fits is None:
         return problem._replace(start=batch.call(problem, stage, *ends))
     shape = (problem.fits, problem.layout.size)
-    return problem._replace(start=batch.call_each(problem, stage, *(np.broadcast_to(a, shape) for a in ends)))
+    return problem._replace(
+        start=batch.call_each(problem, stage, *(np.broadcast_to(a, shape) for a in ends))
+    )
 
 
 @functools.cache
@@ -64,7 +72,10 @@ class _Stage:
     most_steps: int
 
     def __call__(self, surface: Surface, start: Array, lower: Array, upper: Array) -> Array:
-        """The best point seen. The optimiser gets the parameters by name, as the user wrote them."""
+        """The best point seen.
+
+        The optimiser gets the parameters by name, as the user wrote them.
+        """
         import optax
 
         optimizer, layout = optax.with_extra_args_support(self.optimizer), surface.likelihood.layout
@@ -74,7 +85,9 @@ class _Stage:
             arrays = iter(layout.unpack(x, zeros))
             # An optimiser cannot take a pytree that also holds functions; it gets the arrays.
             return {
-                name: (list if isinstance(structure, Skeleton) else structure.unflatten)(itertools.islice(arrays, structure.num_leaves))
+                name: (list if isinstance(structure, Skeleton) else structure.unflatten)(
+                    itertools.islice(arrays, structure.num_leaves)
+                )
                 for name, structure in layout.structures
             }
 
@@ -86,18 +99,34 @@ class _Stage:
             return -objective.value(x)
 
         def advance(state: _State) -> _State:
-            value, slope = loss(state.x), derivatives.gradient(loss, state.x)
-            blocked = ((state.x <= lower) & (slope > 0)) | ((state.x >= upper) & (slope < 0))
-            parameters, slope = tree(state.x), tree(jnp.where(blocked, 0, slope))
+            value, gradient = loss(state.x), derivatives.gradient(loss, state.x)
+            blocked = ((state.x <= lower) & (gradient > 0)) | ((state.x >= upper) & (gradient < 0))
+            parameters, slope = tree(state.x), tree(jnp.where(blocked, 0, gradient))
             updates, memory = optimizer.update(
-                slope, state.memory, parameters, value=value, grad=slope, value_fn=lambda p: loss(vector(p))
+                slope,
+                state.memory,
+                parameters,
+                value=value,
+                grad=slope,
+                value_fn=lambda p: loss(vector(p)),
             )
-            better, idle = value < state.lowest, jnp.where(value < state.lowest - GAIN, 0, state.idle + 1)
+            better, idle = (
+                value < state.lowest,
+                jnp.where(value < state.lowest - GAIN, 0, state.idle + 1),
+            )
             return _State(
-                vector(optax.apply_updates(parameters, updates)), memory, jnp.where(better, state.x, state.best),
-                jnp.where(better, value, state.lowest), jnp.where(jnp.isfinite(value), idle, PATIENCE), state.steps + 1,
-            )  # fmt: skip
+                vector(optax.apply_updates(parameters, updates)),
+                memory,
+                jnp.where(better, state.x, state.best),
+                jnp.where(better, value, state.lowest),
+                jnp.where(jnp.isfinite(value), idle, PATIENCE),
+                state.steps + 1,
+            )
 
         zero = jnp.zeros((), int)
-        begin = _State(start, optimizer.init(tree(start)), start, jnp.full((), np.inf, start.dtype), zero, zero)
-        return lax.while_loop(lambda s: (s.idle < PATIENCE) & (s.steps < self.most_steps), advance, begin).best
+        begin = _State(
+            start, optimizer.init(tree(start)), start, jnp.full((), np.inf, start.dtype), zero, zero
+        )
+        return lax.while_loop(
+            lambda s: (s.idle < PATIENCE) & (s.steps < self.most_steps), advance, begin
+        ).best

@@ -17,7 +17,8 @@ from jaxmle.solver.status import Cause, Status
 FEW = 8  # fits that the single-fit program, compiled already, can do one after another
 STRAGGLERS = 32  # at first, a block leaves its slowest one in so many for later
 # In a large batch, a minority of fits that need PATIENCE times the usual steps, or an examination,
-# gets more only if that helps most of a small sample. Hopeless fits would otherwise take all the time.
+# gets more only if that helps most of a small sample. Hopeless fits would otherwise take all the
+# time.
 LARGE, PATIENCE, SAMPLE = 2000, 4, 4
 
 
@@ -46,7 +47,9 @@ def solve_many(
 
 
 class _Solver:
-    def __init__(self, blocks: Blocks, controls: tuple[np.ndarray, ...], fits: np.ndarray | None) -> None:
+    def __init__(
+        self, blocks: Blocks, controls: tuple[np.ndarray, ...], fits: np.ndarray | None
+    ) -> None:
         self.blocks, self.controls, self.fits = blocks, controls, fits
         self.problem, count = blocks.problem, len(controls[0])
         self.dtype, self.programs = self.problem.settings.dtype, self.problem.programs
@@ -62,7 +65,9 @@ class _Solver:
 
     def triage(self, pending: np.ndarray, effort: Effort) -> np.ndarray:
         """Solve what is easy, and return the fits that are worth full effort."""
-        first = pending[:: len(pending) // max(min(self.width, len(pending)), 32)][: max(self.width, 32)]
+        first = pending[:: len(pending) // max(min(self.width, len(pending)), 32)][
+            : max(self.width, 32)
+        ]
         self._pass(first, effort, self.width // 4, False)
         brisk = max(PATIENCE * int(np.median(self.rows[first, STEPS])), 20)
         self.ascend(pending, effort._replace(max_steps=brisk))
@@ -77,7 +82,9 @@ class _Solver:
         if helped.mean() > 0.5:
             return left
         self.rows[left, CAUSE] = np.where(
-            self.rows[left, STATUS] >= Status.STALLED.value, Cause.UNEXAMINED.value, self.rows[left, CAUSE]
+            self.rows[left, STATUS] >= Status.STALLED.value,
+            Cause.UNEXAMINED.value,
+            self.rows[left, CAUSE],
         )
         return left[:0]
 
@@ -93,14 +100,20 @@ class _Solver:
 
     def _pass(self, indices: np.ndarray, effort: Effort, left: int, defer: bool) -> None:
         tactics = effort.quick(self.dtype, left, left * defer)
-        work = self._alone(self.programs.ascent, tactics) if self.width == 1 else self._together(tactics)
+        work = (
+            self._alone(self.programs.ascent, tactics)
+            if self.width == 1
+            else self._together(tactics)
+        )
         self.blocks.run(work, indices, self.width, again=not defer)
 
     def examine(self, indices: np.ndarray, effort: Effort) -> None:
         work = self._alone(self.programs.thorough, effort.thorough(self.dtype))
         self.blocks.run(work, indices, 1, again=True)
 
-    def _alone(self, program: Callable[..., Any], tactics: np.ndarray) -> Callable[[np.ndarray], None]:
+    def _alone(
+        self, program: Callable[..., Any], tactics: np.ndarray
+    ) -> Callable[[np.ndarray], None]:
         def run(index: np.ndarray) -> None:
             (row,) = index
             controls = np.array([array[row] for array in self.controls], self.dtype)
@@ -132,7 +145,9 @@ def values_at(problem: Problem, points: np.ndarray, fits: np.ndarray | None = No
     def run(index: np.ndarray) -> None:
         place = as_slice(index)
         inputs = blocks.many(place if fits is None else fits[place], width)
-        block = problem.programs.values(problem.per_fit, inputs, padded(points[place], width, dtype))
+        block = problem.programs.values(
+            problem.per_fit, inputs, padded(points[place], width, dtype)
+        )
         values[place] = np.asarray(block)[: len(index)]
 
     with Blocks(problem, len(points)) as blocks:
@@ -148,20 +163,28 @@ def call(problem: Problem, function: Callable[..., Any], *arrays: Any) -> Any:
         return jax.tree.map(np.asarray, problem.programs.call(function, inputs, *arrays))
 
 
-def call_each(problem: Problem, function: Callable[..., Any], *arrays: Any, shared: tuple[Any, ...] = ()) -> Any:
+def call_each(
+    problem: Problem, function: Callable[..., Any], *arrays: Any, shared: tuple[Any, ...] = ()
+) -> Any:
     """`call` for each row of the arrays, followed by the `shared` ones.
 
     In a batch, row i uses the data of fit i.
     """
-    width = min(width_for(problem, derivatives=False), 2048) * len(problem.settings.devices or [None])
+    width = min(width_for(problem, derivatives=False), 2048) * len(
+        problem.settings.devices or [None]
+    )
     results: dict[int, Any] = {}
 
     def run(index: np.ndarray) -> None:
         place = as_slice(index)
         parts = [padded(array[place], width, array.dtype) for array in map(np.asarray, arrays)]
-        found = problem.programs.calls(function, problem.per_fit, blocks.many(place, width), parts, shared)
+        found = problem.programs.calls(
+            function, problem.per_fit, blocks.many(place, width), parts, shared
+        )
         results[index[0]] = jax.tree.map(lambda a: np.asarray(a)[: len(index)], found)
 
     with Blocks(problem, len(arrays[0])) as blocks:
         blocks.run(run, np.arange(len(arrays[0])), width)
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *(results[i] for i in sorted(results)))
+    return jax.tree.map(
+        lambda *parts: np.concatenate(parts), *(results[i] for i in sorted(results))
+    )

@@ -40,9 +40,13 @@ class Blocks(contextlib.AbstractContextManager["Blocks"]):
 
     def __init__(self, problem: Problem, total: int, progress: bool | None = False) -> None:
         self.problem, self.devices, self.bar = problem, problem.settings.devices, None
-        self.dtypes = [problem.likelihood.program.types[v].dtype for v in problem.likelihood.program.inputs]
+        self.dtypes = [
+            problem.likelihood.program.types[v].dtype for v in problem.likelihood.program.inputs
+        ]
         with precision.scope(problem.settings.dtype):
-            self.inputs = placement.shared(problem.inputs, problem.per_fit, self.devices, problem.fits is None)
+            self.inputs = placement.shared(
+                problem.inputs, problem.per_fit, self.devices, problem.fits is None
+            )
         # Processes must meet in the same order. On a GPU, one thread transfers while one computes.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.threads = (cores or 1) if placement.is_cpu(None) else 2
@@ -55,7 +59,9 @@ class Blocks(contextlib.AbstractContextManager["Blocks"]):
             from tqdm import tqdm
 
             delay = 0 if progress else PATIENT
-            self.bar = tqdm(total=total, unit="fit", unit_scale=True, delay=delay, leave=bool(progress))
+            self.bar = tqdm(
+                total=total, unit="fit", unit_scale=True, delay=delay, leave=bool(progress)
+            )
 
     def __exit__(self, *_: object) -> None:
         self.pool.shutdown(cancel_futures=True)
@@ -69,10 +75,18 @@ class Blocks(contextlib.AbstractContextManager["Blocks"]):
     def many(self, fits: Any, width: int) -> tuple[Any, ...]:
         """The inputs of some fits, padded to `width` lanes."""
         return self._inputs(
-            lambda array, dtype: placement.spread(padded(array[fits], width, dtype), self.devices, True)
+            lambda array, dtype: placement.spread(
+                padded(array[fits], width, dtype), self.devices, True
+            )
         )
 
-    def run(self, work: Callable[[np.ndarray], Any], indices: np.ndarray, width: int, again: bool = False) -> None:
+    def run(
+        self,
+        work: Callable[[np.ndarray], Any],
+        indices: np.ndarray,
+        width: int,
+        again: bool = False,
+    ) -> None:
         """Call `work` on each block of `indices`. `again` adds them to the bar's total."""
         default = jax.default_device.value
 
@@ -105,7 +119,9 @@ class Blocks(contextlib.AbstractContextManager["Blocks"]):
             return np.asarray(array) if placement.is_cpu(self.devices) else array
 
         triples = zip(self.inputs, self.problem.per_fit, self.dtypes, strict=True)
-        return tuple(take(readable(array), dtype) if own else array for array, own, dtype in triples)
+        return tuple(
+            take(readable(array), dtype) if own else array for array, own, dtype in triples
+        )
 
 
 def padded(array: Any, width: int, dtype: np.dtype) -> np.ndarray:
@@ -117,4 +133,8 @@ def padded(array: Any, width: int, dtype: np.dtype) -> np.ndarray:
 
 def as_slice(index: np.ndarray) -> Any:
     """A run of ascending indices as a slice, which copies nothing."""
-    return slice(int(index[0]), int(index[-1]) + 1) if index[-1] - index[0] == len(index) - 1 else index
+    return (
+        slice(int(index[0]), int(index[-1]) + 1)
+        if index[-1] - index[0] == len(index) - 1
+        else index
+    )

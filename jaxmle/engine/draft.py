@@ -71,7 +71,8 @@ class Draft:
         places, given = locate(name, slots, source), binding.parameter(name, value, source).entries
         if len(places) != len(given):
             raise ValueError(
-                f"`{source}` entry {name!r} has {len(given)} arrays, but the parameter has {len(places)}."
+                f"`{source}` entry {name!r} has {len(given)} arrays, but the parameter has "
+                f"{len(places)}."
             )
         for (i, position), new in zip(places, given, strict=True):
             slot, argument = slots[i], self.parameters[slots[i].name]
@@ -120,5 +121,3 @@ def draft_of(problem: Problem, x: Numeric) -> Draft:
         draft.held[slot.label] = np.ones(slot.shape, bool)
         draft.held[slot.label].flat[list(free)] = False
     return draft
-
-

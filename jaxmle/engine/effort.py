@@ -56,7 +56,9 @@ def is_conclusive(rows: np.ndarray, effort: Effort) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _tactics(effort: Effort, dtype: np.dtype, steps: int, stragglers: int, spare: int) -> np.ndarray:
+def _tactics(
+    effort: Effort, dtype: np.dtype, steps: int, stragglers: int, spare: int
+) -> np.ndarray:
     tactics = Tactics(
         min(effort.max_steps, steps),
         effort.accuracy,

@@ -46,16 +46,28 @@ class Estimates:
 
     @staticmethod
     def of(problem: Problem, solution: Solution) -> "Estimates":
-        fixed, limits, layout, count = problem.fixed, problem.limits, problem.layout, problem.observations()
+        fixed, limits, layout, count = (
+            problem.fixed,
+            problem.limits,
+            problem.layout,
+            problem.observations(),
+        )
         if problem.fits is not None:
 
             def each(value: Any, shape: tuple[int, ...]) -> Any:
-                return None if value is None else array_module(value).broadcast_to(value, (problem.fits, *shape))
+                return (
+                    None
+                    if value is None
+                    else array_module(value).broadcast_to(value, (problem.fits, *shape))
+                )
 
             shapes = {slot.label: slot.shape for slot in layout.slots}
             with precision.scope(problem.settings.dtype):
                 fixed, count = tuple(map(each, fixed, shapes.values())), each(count, ())
-                limits = {label: [each(end, shapes[label]) for end in ends] for label, ends in limits.items()}
+                limits = {
+                    label: [each(end, shapes[label]) for end in ends]
+                    for label, ends in limits.items()
+                }
         return Estimates(solution, fixed, limits, count, layout, problem.settings.covariance)
 
     @property
@@ -119,7 +131,9 @@ class Estimates:
 
         def given(value: Any) -> Any:
             value = np.asarray(value)
-            return value if not self.shape else value[0] if np.all(value == value[:1]) else Each(value)
+            return (
+                value if not self.shape else value[0] if np.all(value == value[:1]) else Each(value)
+            )
 
         layout, fixed = self.layout, {}
         arrays = layout.unpack(np.asarray(self.solution.x), jax.tree.map(np.asarray, self.fixed))
@@ -129,6 +143,9 @@ class Estimates:
                 start[i] = fixed[slot.label] = given(value)
             elif value is not None:
                 flat = np.reshape(value, (*self.shape, -1))
-                fixed |= {scalar_name(slot, k): given(flat[..., k]) for k in np.setdiff1d(range(flat.shape[-1]), free)}
+                fixed |= {
+                    scalar_name(slot, k): given(flat[..., k])
+                    for k in np.setdiff1d(range(flat.shape[-1]), free)
+                }
         bounds = {label: tuple(map(given, ends)) for label, ends in self.limits.items()}
         return unflatten(layout.structures, start), fixed, bounds

@@ -25,7 +25,9 @@ def pure_log_likelihood(model: Signature, data: Any) -> Callable[[Mapping[str, A
         settings = Settings(model, "hessian", None, precision.working_dtype(), solving=False)
         problem = pose(settings, columns, parameters, None, None)
         if precision.under_transform():
-            return problem.programs.nested(Programs.call_one, Surface.value)(problem.inputs, problem.start)
+            return problem.programs.nested(Programs.call_one, Surface.value)(
+                problem.inputs, problem.start
+            )
         return batch.call(problem, Surface.value, problem.start)[()]
 
     return log_likelihood

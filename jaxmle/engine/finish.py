@@ -36,7 +36,9 @@ class Normalised(NamedTuple):
         return jax.tree.map(lambda a: a / self.unit, self.surface.expand_along(x, basis))
 
 
-def finish(surface: Surface, end: Maximum, controls: Array, kind: str, basis: Array | None) -> Maximum:
+def finish(
+    surface: Surface, end: Maximum, controls: Array, kind: str, basis: Array | None
+) -> Maximum:
     """The solver's result in the units of W, with the `kind` of covariance that was asked for."""
     likelihood = surface.likelihood
     if likelihood.weighted:
@@ -81,7 +83,9 @@ def _unless_inaccurate(surface: Surface, end: Maximum) -> Maximum:
     values, allowed = surface.evaluate(end.x, errors), 10 * jnp.finfo(end.x.dtype).eps ** 0.5
     wrong = jnp.isfinite(end.value) & ~(sum(values[v].max() for v in errors) < allowed)
     failed = end._replace(
-        status=np.int32(Status.STALLED), cause=np.int32(Cause.INTEGRAL), covariance=end.covariance * np.nan
+        status=jnp.int32(Status.STALLED),
+        cause=jnp.int32(Cause.INTEGRAL),
+        covariance=end.covariance * np.nan,
     )
     return choose(wrong, failed, end)
 

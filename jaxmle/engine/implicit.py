@@ -22,7 +22,9 @@ def connect(
     The maximum moves along the columns of `basis`, and a parameter on a bound follows it.
     """
     found, unused = solution.x, jnp.all(basis == 0, axis=0)
-    inputs, lower, upper = cut_unless(solution.status <= Status.NOT_IDENTIFIED.value, (inputs, lower, upper))
+    inputs, lower, upper = cut_unless(
+        solution.status <= Status.NOT_IDENTIFIED.value, (inputs, lower, upper)
+    )
     surface = programs.surface(inputs)
     if not len(found):
         return solution._replace(loglik=moving_like(solution.loglik, surface.value(found)))
@@ -47,7 +49,10 @@ def connect(
     # Under `vmap`, a root that is the same for all fits cannot have a derivative for each.
     zero = unused * jnp.zeros_like(found)
     x = centre + basis @ lax.custom_root(balance, zero, lambda _, z: z, solve_linear)
-    local, covariance = surface.expand(x, True), finish.covariance(surface, x, basis, programs.covariance)
+    local, covariance = (
+        surface.expand(x, True),
+        finish.covariance(surface, x, basis, programs.covariance),
+    )
     meaningful = ~jnp.isnan(solution.covariance) & ~solution.held & ~solution.held[:, None]
     return solution._replace(
         x=x,
@@ -75,5 +80,7 @@ def moving_like(value: Array, other: Array) -> Array:
 
 
 @moving_like.defjvp
-def _moving_like_rule(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+def _moving_like_rule(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     return moving_like(*primals), tangents[1]

@@ -58,7 +58,9 @@ def spread(array: Any, devices: Devices, split: bool) -> Any:
     return jax.make_array_from_callback(shape, sharding, share)
 
 
-def shared(inputs: Sequence[Any], per_fit: Sequence[bool], devices: Devices, by_rows: bool) -> tuple[Any, ...]:
+def shared(
+    inputs: Sequence[Any], per_fit: Sequence[bool], devices: Devices, by_rows: bool
+) -> tuple[Any, ...]:
     """The inputs, with those that all fits share moved to where they are used, once."""
 
     def place(array: Any) -> Any:

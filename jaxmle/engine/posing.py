@@ -39,7 +39,9 @@ def pose(settings: Settings, data: Any, start: Any, fixed: Any, bounds: Any) -> 
         }
         for name in fixed.keys() - whole.keys():
             draft.fix(name, fixed[name])
-        return finish_draft(draft, read_bounds(binding.mapping(bounds, "bounds"), draft.slots()), None)
+        return finish_draft(
+            draft, read_bounds(binding.mapping(bounds, "bounds"), draft.slots()), None
+        )
 
 
 def repose(problem: Problem, x: Numeric, data: Any, start: Any, fixed: Any) -> Problem:
@@ -48,7 +50,12 @@ def repose(problem: Problem, x: Numeric, data: Any, start: Any, fixed: Any) -> P
         problem = problem._replace(
             settings=problem.settings._replace(dtype=precision.working_dtype())
         )
-    elif start is None and fixed is None and not problem.settings.batch and (inputs := _swapped(problem, data)):
+    elif (
+        start is None
+        and fixed is None
+        and not problem.settings.batch
+        and (inputs := _swapped(problem, data))
+    ):
         return problem._replace(inputs=inputs, start=x)
     with precision.scope(problem.settings.dtype):
         draft = draft_of(problem, x)
@@ -177,7 +184,8 @@ def _restore_held(draft: Draft, before: Mapping[str, Entry]) -> None:
             return new
         if old.shape != new.shape:
             raise ValueError(
-                f"`start` entry {new.label!r} has shape {new.shape}, but the parameter has shape {old.shape}."
+                f"`start` entry {new.label!r} has shape {new.shape}, but the parameter has shape "
+                f"{old.shape}."
             )
         if held.all() or not held.any():
             return old if held.all() else new
@@ -189,7 +197,10 @@ def _restore_held(draft: Draft, before: Mapping[str, Entry]) -> None:
 
 
 def _column_updates(problem: Problem, data: Any) -> list[str]:
-    """The names in `data` that the model reads. A likely misspelling would keep old data in silence."""
+    """The names in `data` that the model reads.
+
+    A likely misspelling would keep old data in silence.
+    """
     given = [] if data is None else column_names(data)
     read = problem.settings.model.ordered(given)
     kept = [name for name, _ in problem.likelihood.traced.data if name not in read]
@@ -197,7 +208,8 @@ def _column_updates(problem: Problem, data: Any) -> list[str]:
         hint = binding.suggestion(name, kept, cutoff=0.75)
         if hint or not read:
             raise ValueError(
-                f"`data` has {name!r}, which the model does not read.{hint or binding.suggestion(name, kept)}"
+                f"`data` has {name!r}, which the model does not "
+                f"read.{hint or binding.suggestion(name, kept)}"
             )
     return read
 

@@ -55,7 +55,9 @@ class Problem(NamedTuple):
         if kind == settings.covariance:
             return self
         with precision.scope(settings.dtype):
-            programs = programs_for(self.likelihood.traced, self.layout.free, kind, settings.devices, settings.batch)
+            programs = programs_for(
+                self.likelihood.traced, self.layout.free, kind, settings.devices, settings.batch
+            )
         return self._replace(settings=settings._replace(covariance=kind), programs=programs)
 
     def observations(self) -> Any:
@@ -72,7 +74,9 @@ class Problem(NamedTuple):
         traced, found = self.likelihood.traced, {}
         for name, structure in (entry for entry in traced.data if entry[0] in FACTORS):
             triples = zip(traced.slots, self.inputs, self.per_fit, strict=False)
-            found[name] = structure.unflatten([Each(a) if own else a for s, a, own in triples if s.name == name])
+            found[name] = structure.unflatten(
+                [Each(a) if own else a for s, a, own in triples if s.name == name]
+            )
         return found
 
     def inputs_of(self, index: Any) -> tuple[Any, ...]:

@@ -49,7 +49,9 @@ class Programs:
         self._nested: dict[Any, Any] = {}
 
     def nested(self, function: Callable[..., Any], *static: Any) -> Any:
-        """`function(self, *static, ...)`, compiled without options, as it must be under a transform."""
+        """`function(self, *static, ...)`, compiled without options, as it must be under a
+        transform.
+        """
         program = jax.jit(functools.partial(function, self, *static))
         return self._nested.setdefault((function, static), program)
 
@@ -82,7 +84,9 @@ class Programs:
         finished = self._finish(surface, end, controls, basis)
         return to_row(finished), basis * jnp.where(finished.x == end.x, 1, -1)[:, None]
 
-    def ascend_many(self, per_fit: PerFit, inputs: Inputs, controls: Array, tactics: Array) -> Array:
+    def ascend_many(
+        self, per_fit: PerFit, inputs: Inputs, controls: Array, tactics: Array
+    ) -> Array:
         """Here the lanes are the first axis of `controls`."""
         across, controls = self._across_lanes(per_fit, inputs), jnp.moveaxis(controls, 0, -1)
         start, *ends = controls
@@ -92,23 +96,38 @@ class Programs:
         end = ascend(expand, start, Box(*ends), Tactics(*tactics))
         return to_row(across(self._finish, end, controls))
 
-    def _spread_ascents(self, per_fit: PerFit, inputs: Inputs, controls: Array, tactics: Array) -> Array:
+    def _spread_ascents(
+        self, per_fit: PerFit, inputs: Inputs, controls: Array, tactics: Array
+    ) -> Array:
         program = functools.partial(self.ascend_many, per_fit)
         if self.devices:
             specs = tuple(SPLIT if own else WHOLE for own in per_fit), SPLIT, WHOLE
             mesh = placement.mesh(self.devices)
-            program = jax.shard_map(program, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False)
+            program = jax.shard_map(
+                program, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False
+            )
         return program(inputs, controls, tactics)
 
     def _values(self, per_fit: PerFit, inputs: Inputs, points: Array) -> Array:
         return self._across_lanes(per_fit, inputs)(Surface.value, points.T)
 
-    def _calls(self, function: Callable[..., Any], per_fit: PerFit, inputs: Inputs, arrays: Any, shared: Any) -> Any:
+    def _calls(
+        self,
+        function: Callable[..., Any],
+        per_fit: PerFit,
+        inputs: Inputs,
+        arrays: Any,
+        shared: Any,
+    ) -> Any:
         axes = tuple(0 if own else None for own in per_fit)
         one = functools.partial(self.call_one, function)
-        return jax.vmap(one, (axes, *[0] * len(arrays), *[None] * len(shared)))(inputs, *arrays, *shared)
+        return jax.vmap(one, (axes, *[0] * len(arrays), *[None] * len(shared)))(
+            inputs, *arrays, *shared
+        )
 
-    def _finish(self, surface: Surface, end: Maximum, controls: Array, basis: Array | None = None) -> Maximum:
+    def _finish(
+        self, surface: Surface, end: Maximum, controls: Array, basis: Array | None = None
+    ) -> Maximum:
         return finish(surface, end, controls, self.covariance, basis)
 
     def _across_lanes(self, per_fit: PerFit, inputs: Inputs) -> Callable[..., Any]:
@@ -145,7 +164,11 @@ def programs_for(
 
 @functools.lru_cache(maxsize=CACHED_MODELS)
 def _cached(
-    traced: Traced, free: tuple[Sequence[int], ...], covariance: str, devices: Devices, for_one_cpu: bool
+    traced: Traced,
+    free: tuple[Sequence[int], ...],
+    covariance: str,
+    devices: Devices,
+    for_one_cpu: bool,
 ) -> Programs:
     likelihood = Likelihood(traced, free, for_one_cpu)
     checks.check_shapes(likelihood)

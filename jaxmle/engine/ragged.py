@@ -40,10 +40,14 @@ class Uneven(NamedTuple):
         return Each(self.values.take(index, axis=0, mode="clip"))
 
 
-def pose_any(settings: Settings, data: Any, start: Any, fixed: Any, bounds: Any) -> "Problem | Ragged":
+def pose_any(
+    settings: Settings, data: Any, start: Any, fixed: Any, bounds: Any
+) -> "Problem | Ragged":
     if not settings.batch:
         return pose(settings, data, start, fixed, bounds)
-    columns = {name: _map_each(_joined, data[name]) for name in settings.model.ordered(column_names(data))}
+    columns = {
+        name: _map_each(_joined, data[name]) for name in settings.model.ordered(column_names(data))
+    }
     if not any(isinstance(leaf, Uneven) for leaf in _leaves(columns)):
         return pose(settings, data, start, fixed, bounds)
     return Ragged(settings, _copied(columns), _copied(start), _copied(fixed), copy.deepcopy(bounds))
@@ -62,10 +66,16 @@ class Ragged:
     def groups(self) -> list[tuple[np.ndarray, Problem]]:
         """Problems, each with the positions of its fits in the batch."""
         uneven = [leaf.lengths for leaf in _leaves(self.data) if isinstance(leaf, Uneven)]
-        each = [leaf for leaf in _leaves((self.data, self.start, self.fixed, self.bounds)) if isinstance(leaf, Each)]
+        each = [
+            leaf
+            for leaf in _leaves((self.data, self.start, self.fixed, self.bounds))
+            if isinstance(leaf, Each)
+        ]
         counts = {*map(len, uneven), *(len(leaf) for item in each for leaf in _arrays(item.values))}
         if len(counts) > 1:
-            raise ValueError(f"Every jm.each must have the same number of fits, but they have {sorted(counts)}.")
+            raise ValueError(
+                f"Every jm.each must have the same number of fits, but they have {sorted(counts)}."
+            )
         shapes, kinds = np.unique(np.column_stack(uneven), axis=0, return_inverse=True)
         if np.all(shapes == shapes[:, :1]) and (padded := self._padded_groups(uneven[0])):
             return padded
@@ -107,24 +117,37 @@ class Ragged:
                 return None
             if not terms:
                 return None
-            groups.append((fits, self._pose(fits, length, terms, np.arange(length) < lengths[fits, None])))
+            groups.append(
+                (fits, self._pose(fits, length, terms, np.arange(length) < lengths[fits, None]))
+            )
         return groups
 
     def _paddable_terms(self, problem: Problem) -> list[str | None] | None:
         """The terms that read uneven data, if padding it changes none of their other rows."""
         traced = problem.likelihood.traced
         paths = jax.tree_util.tree_leaves_with_path(self.data, _is_leaf)
-        labels = {path[0].key + jax.tree_util.keystr(path[1:]) for path, leaf in paths if isinstance(leaf, Uneven)}
+        labels = {
+            path[0].key + jax.tree_util.keystr(path[1:])
+            for path, leaf in paths
+            if isinstance(leaf, Uneven)
+        }
         program, slots = traced.program, traced.slots
-        sources = {v for v, slot in zip(program.inputs, slots, strict=False) if slot.label in labels}
+        sources = {
+            v for v, slot in zip(program.inputs, slots, strict=False) if slot.label in labels
+        }
         terms = [term for term in traced.terms if term.rows in program.downstream(sources)]
         with precision.scope(self.settings.dtype):
             arguments = [a for group in draft_of(problem, problem.start).arguments() for a in group]
             safe = ignores_length(self.settings.model, arguments, slots, labels)
-        safe = safe and all(program.shape(t.rows) and rowwise.allows_padding(program, t.rows, sources) for t in terms)
+        safe = safe and all(
+            program.shape(t.rows) and rowwise.allows_padding(program, t.rows, sources)
+            for t in terms
+        )
         return [term.name for term in terms] if safe else None
 
-    def _pose(self, fits: np.ndarray, length: int | None, terms: Any = (), mask: Any = None) -> Problem:
+    def _pose(
+        self, fits: np.ndarray, length: int | None, terms: Any = (), mask: Any = None
+    ) -> Problem:
         def some(leaf: Any) -> Any:
             if isinstance(leaf, Uneven):
                 return leaf.padded(fits, leaf.lengths[fits[0]] if length is None else length)
@@ -141,7 +164,9 @@ class Ragged:
 
 
 def merged(source: Problem | Ragged, answer: Callable[[Any, Problem], Any]) -> Any:
-    """`answer(fits, problem)` for each group of a batch, as one tree of arrays in the batch's order."""
+    """`answer(fits, problem)` for each group of a batch, as one tree of arrays in the
+    batch's order.
+    """
     if isinstance(source, Problem):
         return answer(..., source)
     order = np.argsort(np.concatenate([fits for fits, _ in source.groups]))
@@ -153,14 +178,22 @@ def _joined(each: Each) -> Any:
     rows = each.values
     if isinstance(rows, dict):
         return {key: _joined(Each(value)) for key, value in rows.items()}
-    if not isinstance(rows, list | tuple) and getattr(getattr(rows, "dtype", None), "kind", "O") != "O":
+    if (
+        not isinstance(rows, list | tuple)
+        and getattr(getattr(rows, "dtype", None), "kind", "O") != "O"
+    ):
         return each
-    if not all(hasattr(row, "__len__") and np.ndim(row) for row in rows) or len({len(row) for row in rows}) < 2:
+    if (
+        not all(hasattr(row, "__len__") and np.ndim(row) for row in rows)
+        or len({len(row) for row in rows}) < 2
+    ):
         return each
     arrays = [np.asarray(numeric(row, f"Fit {i} of a jm.each")) for i, row in enumerate(rows)]
     filled = [array for array in arrays if len(array)]
     if len({array.shape[1:] for array in filled}) > 1:
-        raise ValueError("The arrays of a jm.each may differ in length, but not along their other axes.")
+        raise ValueError(
+            "The arrays of a jm.each may differ in length, but not along their other axes."
+        )
     lengths = np.array([len(array) for array in arrays])
     return Uneven(np.concatenate(filled), lengths.cumsum() - lengths, lengths)
 
@@ -187,12 +220,18 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def _map_each(function: Callable[[Each], Any], tree: Any) -> Any:
     return jax.tree.map(
-        lambda leaf: function(leaf) if isinstance(leaf, Each) else leaf, tree, is_leaf=lambda node: not isinstance(node, dict)
+        lambda leaf: function(leaf) if isinstance(leaf, Each) else leaf,
+        tree,
+        is_leaf=lambda node: not isinstance(node, dict),
     )
 
 
 def _pick(leaf: Any, index: Any) -> Any:
-    return Each(_map(lambda array: np.asarray(array)[index], leaf.values)) if isinstance(leaf, Each) else leaf
+    return (
+        Each(_map(lambda array: np.asarray(array)[index], leaf.values))
+        if isinstance(leaf, Each)
+        else leaf
+    )
 
 
 def _copied(tree: Mapping[str, Any] | None) -> Any:

@@ -42,16 +42,22 @@ def remodel(
         draft = draft_of(problem, x)
         draft.settings = problem.settings._replace(model=signature, optimizer=None, **settings)
         draft.data |= {name: binding.column(name, value) for name, value in data.items()}
-        draft.parameters |= {name: binding.parameter(name, value, "start") for name, value in parameters.items()}
+        draft.parameters |= {
+            name: binding.parameter(name, value, "start") for name, value in parameters.items()
+        }
         return finish_draft(draft, problem.limits, None)
 
 
 def _replay(problem: Problem, arguments: Mapping[str, Any]) -> Terms:
     traced = problem.likelihood.traced
     program, terms = traced.program, [term for term in traced.terms if term.observations]
-    known = dict(zip(program.inputs[len(traced.slots) :], problem.inputs[len(traced.slots) :], strict=True))
+    known = dict(
+        zip(program.inputs[len(traced.slots) :], problem.inputs[len(traced.slots) :], strict=True)
+    )
     for name, _ in (*traced.parameters, *traced.data):
-        variables = [v for v, slot in zip(program.inputs, traced.slots, strict=False) if slot.name == name]
+        variables = [
+            v for v, slot in zip(program.inputs, traced.slots, strict=False) if slot.name == name
+        ]
         for variable, leaf in zip(variables, binding.arrays_of(arguments.get(name)), strict=False):
             known[variable] = jnp.asarray(leaf).astype(program.types[variable].dtype)
 
@@ -61,6 +67,8 @@ def _replay(problem: Problem, arguments: Mapping[str, Any]) -> Terms:
     return {
         term.name: jnp.asarray(values[first])
         if term.value is None
-        else Observed(jnp.asarray(values[first]), term.distribution([jnp.asarray(values[v]) for v in rest]))
+        else Observed(
+            jnp.asarray(values[first]), term.distribution([jnp.asarray(values[v]) for v in rest])
+        )
         for term, (first, *rest) in zip(terms, wanted, strict=True)
     }

@@ -25,12 +25,16 @@ def solve_resident(problem: Problem, effort: Effort) -> Solution:
         inputs = jax.device_put(inputs)
         ends = [jnp.asarray(a, dtype) for a in (problem.start, problem.lower, problem.upper)]
         controls = jnp.stack([jnp.broadcast_to(a, shape) for a in ends], axis=1)
-        tactics = jax.device_put(effort._replace(max_steps=min(effort.max_steps, MOST_STEPS)).quick(dtype))
+        tactics = jax.device_put(
+            effort._replace(max_steps=min(effort.max_steps, MOST_STEPS)).quick(dtype)
+        )
 
         def block(first: int) -> jax.Array:
             lanes = jnp.arange(width) + first
             own = [
-                jnp.take(array, lanes, 0, mode="clip").astype(program.types[v].dtype) if flag else array
+                jnp.take(array, lanes, 0, mode="clip").astype(program.types[v].dtype)
+                if flag
+                else array
                 for array, flag, v in zip(inputs, problem.per_fit, program.inputs, strict=True)
             ]
             starts = jnp.take(controls, lanes, 0, mode="clip")

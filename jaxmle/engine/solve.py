@@ -57,7 +57,9 @@ def solve(problem: Problem, warm: bool = False) -> Solution:
         np.broadcast_to(a, shape) for a in (problem.start, problem.lower, problem.upper)
     )
     with _explaining_failures:
-        solution = batch.solve_many(problem, start, lower, upper, effort, progress=settings.progress)
+        solution = batch.solve_many(
+            problem, start, lower, upper, effort, progress=settings.progress
+        )
     with precision.scope(settings.dtype):
         return jax.device_put(solution) if on_device else solution
 
@@ -86,7 +88,9 @@ def _solve_single(problem: Problem, effort: Effort) -> Solution:
 
 
 def _narrow_culprits(problem: Problem, row: np.ndarray) -> None:
-    """In forward mode one NaN spreads to every parameter; the reverse gradient tells whose it is."""
+    """In forward mode one NaN spreads to every parameter; the reverse gradient tells whose
+    it is.
+    """
     if row[CAUSE] == Cause.DERIVATIVE.value and not problem.likelihood.fused:
         solution = from_rows(row.copy(), problem.layout.size)
         broken = ~np.isfinite(batch.call(problem, _gradient, solution.x))

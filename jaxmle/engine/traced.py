@@ -29,7 +29,10 @@ def for_each_fit(problem: Problem, function: Callable[..., Any], tactics: Any, *
     controls = jnp.stack(jnp.broadcast_arrays(*ends), axis=-2).astype(problem.settings.dtype)
     program = programs.nested(function)
     if problem.fits is not None:
-        axes = tuple(0 if flag else None for flag in problem.per_fit), 0 if controls.ndim > 2 else None
+        axes = (
+            tuple(0 if flag else None for flag in problem.per_fit),
+            0 if controls.ndim > 2 else None,
+        )
         program = jax.vmap(program, (*axes, None, *[0] * len(own)), axis_size=problem.fits)
     return program(problem.inputs, controls, tactics, *own)
 
@@ -55,14 +58,18 @@ def _solver(programs: Programs) -> Any:
     return solver
 
 
-def _solve_lanes(programs: Programs, per_fit: PerFit, inputs: Inputs, controls: Array, tactics: Array) -> Any:
+def _solve_lanes(
+    programs: Programs, per_fit: PerFit, inputs: Inputs, controls: Array, tactics: Array
+) -> Any:
     count = len(controls)
     elements, most = CPU_BLOCK if placement.is_cpu(None) else GPU_BLOCK
     blocks = -(-count // max(min(elements // programs.likelihood.largest, most), 1))
 
     def pick(index: Array) -> tuple[Inputs, Array]:
         take = functools.partial(jnp.take, indices=index, axis=0, mode="clip")
-        return tuple(take(a) if own else a for a, own in zip(inputs, per_fit, strict=True)), take(controls)
+        return tuple(take(a) if own else a for a, own in zip(inputs, per_fit, strict=True)), take(
+            controls
+        )
 
     brisk = tactics.at[0].min(200)
     lanes = jnp.arange(blocks * -(-count // blocks)).reshape(blocks, -1)

@@ -17,7 +17,9 @@ from jaxmle.likelihood.columns import Each
 from jaxmle.likelihood.terms import Term
 
 
-def resampled_problems(problem: Problem, solution: Solution, count: int, seed: int) -> Iterator[Problem]:
+def resampled_problems(
+    problem: Problem, solution: Solution, count: int, seed: int
+) -> Iterator[Problem]:
     """Terms that read one table are resampled together. A constraint is moved at random instead."""
     likelihood, layout, best = problem.likelihood, problem.layout, np.asarray(solution.x)
     groups, rng = chunks(problem, count, seed), np.random.default_rng(seed)
@@ -31,13 +33,19 @@ def resampled_problems(problem: Problem, solution: Solution, count: int, seed: i
         if root is None:
             return terms
         leaves = arrays_of([arguments[name] for name, _ in layout.structures])
-        return terms | {"(tilt)": jnp.vdot(arguments["(tilt)"], layout.pack(leaves, best.dtype) - best)}
+        return terms | {
+            "(tilt)": jnp.vdot(arguments["(tilt)"], layout.pack(leaves, best.dtype) - best)
+        }
 
     for tickets in groups:
         frequencies: dict[str | None, Each] = {}
         for term in terms:
-            twin = next((t for t in terms if t.name in frequencies and _same_table(problem, t, term)), None)
-            frequencies[term.name] = frequencies[twin.name] if twin else Each(_draw(problem, term, len(tickets), rng))
+            twin = next(
+                (t for t in terms if t.name in frequencies and _same_table(problem, t, term)), None
+            )
+            frequencies[term.name] = (
+                frequencies[twin.name] if twin else Each(_draw(problem, term, len(tickets), rng))
+            )
         data: dict[str, Any] = {FREQUENCIES: frequencies}
         if root is not None:
             data["(tilt)"] = Each(rng.standard_normal((len(tickets), len(root))) @ root)
@@ -47,26 +55,38 @@ def resampled_problems(problem: Problem, solution: Solution, count: int, seed: i
 def _units(problem: Problem, term: Term) -> tuple[int, ...]:
     """The shape of a term's independent observations."""
     shape = problem.likelihood.program.shape(term.rows)
-    return next(shape[:rank] for rank in range(1, len(shape) + 1) if np.prod(shape[rank:]) == term.group)
+    return next(
+        shape[:rank] for rank in range(1, len(shape) + 1) if np.prod(shape[rank:]) == term.group
+    )
 
 
 def _same_table(problem: Problem, one: Term, other: Term) -> bool:
     likelihood, shape = problem.likelihood, _units(problem, one)
     shared = likelihood.given([one.rows]) & likelihood.given([other.rows])
     plain = one.frequency is None and other.frequency is None
-    return plain and shape == _units(problem, other) and any(likelihood.program.shape(v)[: len(shape)] == shape for v in shared)
+    return (
+        plain
+        and shape == _units(problem, other)
+        and any(likelihood.program.shape(v)[: len(shape)] == shape for v in shared)
+    )
 
 
 def _draw(problem: Problem, term: Term, count: int, rng: np.random.Generator) -> np.ndarray:
     shape, given = _units(problem, term), problem.likelihood.input_of(term.frequency)
     usual = np.ones(shape)
     if given is not None:
-        usual = usual * np.expand_dims(problem.inputs[given], tuple(range(problem.inputs[given].ndim, len(shape))))
+        usual = usual * np.expand_dims(
+            problem.inputs[given], tuple(range(problem.inputs[given].ndim, len(shape)))
+        )
     if term.family is not None and not term.distribution(term.parameters).has_fixed_size:
         return rng.poisson(usual, (count, *shape))
     if given is not None:
-        return rng.multinomial(round(usual.sum()), usual.ravel() / usual.sum(), count).reshape(count, *shape)
-    picks = rng.integers(usual.size, size=(count, usual.size)) + usual.size * np.arange(count)[:, None]
+        return rng.multinomial(round(usual.sum()), usual.ravel() / usual.sum(), count).reshape(
+            count, *shape
+        )
+    picks = (
+        rng.integers(usual.size, size=(count, usual.size)) + usual.size * np.arange(count)[:, None]
+    )
     return np.bincount(picks.ravel(), minlength=picks.size).reshape(count, *shape)
 
 

@@ -38,15 +38,33 @@ class Comparison(summary.Printable):
         return pandas.DataFrame(columns, index=list(columns.pop("names")))
 
     def _summary(self) -> summary.Summary:
-        columns = zip(self.names, self.parameters, self.loglik, self.aic, self.aicc, self.bic, self.weights, strict=True)
-        rows = [[name, str(size), *(f"{v:.2f}" for v in scores), f"{weight:.3f}"] for name, size, *scores, weight in columns]
+        columns = zip(
+            self.names,
+            self.parameters,
+            self.loglik,
+            self.aic,
+            self.aicc,
+            self.bic,
+            self.weights,
+            strict=True,
+        )
+        rows = [
+            [name, str(size), *(f"{v:.2f}" for v in scores), f"{weight:.3f}"]
+            for name, size, *scores, weight in columns
+        ]
         header = ["model", "parameters", "W", "AIC", "AICc", "BIC", "weight"]
-        return summary.Summary(f"Best by AIC: {self.names[self.aic.argmin()]}", "", [], [header, *rows])
+        return summary.Summary(
+            f"Best by AIC: {self.names[self.aic.argmin()]}", "", [], [header, *rows]
+        )
 
 
 def compare(fits: Mapping[str, Estimates]) -> Comparison:
     size, loglik, aic, bic, count = np.array(
-        [(e.layout.size, e.solution.loglik, e.aic(), e.bic(), e.observations) for e in fits.values()], float
+        [
+            (e.layout.size, e.solution.loglik, e.aic(), e.bic(), e.observations)
+            for e in fits.values()
+        ],
+        float,
     ).T
     with np.errstate(all="ignore"):
         aicc = aic + np.where(count <= size + 1, np.inf, 2 * size * (size + 1) / (count - size - 1))
@@ -68,15 +86,31 @@ def _difference(*pair: Fitted) -> str:
     if abs(counts[0] - counts[1]) > 1e-6:
         return f"one has {counts[0]:g} observations and another {counts[1]:g}"
     first, second = (_columns(problem) for problem, _ in pair)
-    shared = [label for label in first if label in second and first[label].shape == second[label].shape]
-    if all(term.family or not term.observations for problem, _ in pair for term in problem.likelihood.terms):
-        values = [np.sort(batch.call(problem, _values, estimates.solution.x)) for problem, estimates in pair]
-        if values[0].shape != values[1].shape or not np.allclose(*values, rtol=1e-12, atol=0, equal_nan=True):
+    shared = [
+        label for label in first if label in second and first[label].shape == second[label].shape
+    ]
+    if all(
+        term.family or not term.observations
+        for problem, _ in pair
+        for term in problem.likelihood.terms
+    ):
+        values = [
+            np.sort(batch.call(problem, _values, estimates.solution.x))
+            for problem, estimates in pair
+        ]
+        if values[0].shape != values[1].shape or not np.allclose(
+            values[0], values[1], rtol=1e-12, atol=0, equal_nan=True
+        ):
             return "their observed values differ"
         shared = [label for label in shared if label.startswith(FREQUENCIES)]
-    elif first and second and not any(_equal(a, b) for a in first.values() for b in second.values()):
+    elif (
+        first and second and not any(_equal(a, b) for a in first.values() for b in second.values())
+    ):
         return "they have no column in common"
-    return next((f"their {label!r} differs" for label in shared if not _equal(first[label], second[label])), "")
+    return next(
+        (f"their {label!r} differs" for label in shared if not _equal(first[label], second[label])),
+        "",
+    )
 
 
 def _equal(one: np.ndarray, other: np.ndarray) -> bool:
@@ -84,9 +118,13 @@ def _equal(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def _columns(problem: Problem) -> dict[str, np.ndarray]:
-    pairs = list(zip(problem.likelihood.traced.slots, problem.inputs, strict=False))[len(problem.layout.slots) :]
+    pairs = list(zip(problem.likelihood.traced.slots, problem.inputs, strict=False))[
+        len(problem.layout.slots) :
+    ]
     return {slot.label: np.asarray(array) for slot, array in pairs}
 
 
 def _values(surface: Surface, x: Any) -> Any:
-    return jnp.concatenate([jnp.ravel(surface.observed(x, term)[0]) for term in observed_terms(surface.likelihood)])
+    return jnp.concatenate(
+        [jnp.ravel(surface.observed(x, term)[0]) for term in observed_terms(surface.likelihood)]
+    )

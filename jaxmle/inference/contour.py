@@ -63,7 +63,8 @@ def levels_for(levels: Any, coverage: Any) -> tuple[float, ...]:
         chances = np.ravel(coverage).astype(float)
         if not chances.size or not np.all((chances > 0) & (chances < 1)):
             raise ValueError(
-                f"`coverage` takes probabilities between 0 and 1, such as (0.68, 0.95); got {coverage!r}."
+                "`coverage` takes probabilities between 0 and 1, such as (0.68, 0.95); got "
+                f"{coverage!r}."
             )
         return tuple(np.log1p(-chances).tolist())
     drops = np.ravel(levels).astype(float)
@@ -84,8 +85,9 @@ def find_contour(
 ) -> Contour:
     if slicer.corrected:
         raise ValueError(
-            "With `weights`, ΔW in two parameters has no fixed relation to a probability, so a contour "
-            "would mislead. Use interval() and profile(), which are corrected, or `covariance`."
+            "With `weights`, ΔW in two parameters has no fixed relation to a probability, so a "
+            "contour would mislead. Use interval() and profile(), which are corrected, or "
+            "`covariance`."
         )
     indices = [slicer.index(name) for name in names]
     if indices[0] == indices[1]:
@@ -104,7 +106,8 @@ def find_contour(
     notes = [f"The region {note}." for r in ranges for note in r.notes]
     if gaps:
         notes.append(
-            f"{gaps} grid points in or beside the region are masked: the other parameters could not be fitted there."
+            f"{gaps} grid points in or beside the region are masked: the other parameters could "
+            "not be fitted there."
         )
     if notes:
         warn(f"Contour of {names[0]} and {names[1]} at ΔW = {-drop:.3g}: {' '.join(notes)}")

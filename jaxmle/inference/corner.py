@@ -17,7 +17,8 @@ def draw_corner(
 ) -> Any:
     if not 1 <= len(names) <= MOST_PARAMETERS:
         raise ValueError(
-            f"A corner plot takes 1 to {MOST_PARAMETERS} free parameters, not {len(names)}; name those to show."
+            f"A corner plot takes 1 to {MOST_PARAMETERS} free parameters, not {len(names)}; name "
+            "those to show."
         )
     regions = {
         (row, column): find_contour(

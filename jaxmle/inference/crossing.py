@@ -31,7 +31,9 @@ class Walks(NamedTuple):
 
 
 def cross(slicer: Slicer, walks: Walks) -> np.ndarray:
-    """Where each walk ends: at the drop, at a bound, at ±inf if it is open, or NaN if fits failed."""
+    """Where each walk ends: at the drop, at a bound, at ±inf if it is open, or NaN if fits
+    failed.
+    """
     state = _State(slicer, walks)
     with np.errstate(all="ignore"):
         for _ in range(MOST_ROUNDS):
@@ -66,7 +68,9 @@ class _State:
         self.answer = np.where(self.done, 0.0, np.nan)
 
     def probe(self, live: np.ndarray) -> Slice:
-        """Fit at the trial distances: along the tangent, else from the last good point, else with care."""
+        """Fit at the trial distances: along the tangent, else from the last good point,
+        else with care.
+        """
         walks, trial = self.walks, self.trial[live]
         place = np.where(
             trial == self.room[live], self.bound[live], self.origin[live] + walks.sign[live] * trial

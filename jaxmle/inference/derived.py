@@ -50,13 +50,17 @@ class Derived:
         return ", ".join(with_error(*pair) for pair in pairs)
 
 
-def bound_by_name(function: Callable[..., Any], names: list[str]) -> Callable[[dict[str, Any]], Any]:
+def bound_by_name(
+    function: Callable[..., Any], names: list[str]
+) -> Callable[[dict[str, Any]], Any]:
     signature = Signature(function, "function")
     signature.require(names, "the fit's parameters")
 
     def call(parameters: dict[str, Any]) -> Any:
         try:
-            return jnp.asarray(signature({name: parameters[name] for name in signature.ordered(names)}), float)
+            return jnp.asarray(
+                signature({name: parameters[name] for name in signature.ordered(names)}), float
+            )
         except jax.errors.JAXTypeError as error:
             raise explained(error, []) from None
 
@@ -88,10 +92,14 @@ def propagate(estimates: Estimates, function: Callable[..., Any]) -> Derived:
         spread = slopes @ xp.where(xp.isnan(covariance), 0, covariance)
         variance = xp.where(spoilt[..., 0], 1, xp.maximum((spread * slopes).sum(axis=-1), 0))
         error = xp.where(spoilt[..., 0], np.nan, xp.sqrt(variance)).reshape(value.shape)[()]
-        return Derived(value, error, xp.where(spoilt, np.nan, slopes), xp.where(spoilt, np.nan, spread))
+        return Derived(
+            value, error, xp.where(spoilt, np.nan, slopes), xp.where(spoilt, np.nan, spread)
+        )
 
 
-def as_parameter(problem: Problem, estimates: Estimates, function: Callable[..., Any]) -> tuple[Problem, Solution]:
+def as_parameter(
+    problem: Problem, estimates: Estimates, function: Callable[..., Any]
+) -> tuple[Problem, Solution]:
     """The fit again, with one more parameter that a narrow normal term ties to the function.
 
     Whatever maximises W plus that term lies on the function's profile.
@@ -99,7 +107,9 @@ def as_parameter(problem: Problem, estimates: Estimates, function: Callable[...,
     call = bound_by_name(function, [name for name, _ in estimates.layout.structures])
     derived = propagate(dataclasses.replace(estimates, bias=None), function)
     if derived.value.shape != estimates.shape:
-        raise ValueError(f"interval() needs a function that returns one number; got shape {derived.value.shape}.")
+        raise ValueError(
+            f"interval() needs a function that returns one number; got shape {derived.value.shape}."
+        )
     value, width, strength = derived.value, derived.error, np.ones(())
     if precision.under_transform():
         value, width = jax.lax.stop_gradient((value, width))
@@ -109,13 +119,19 @@ def as_parameter(problem: Problem, estimates: Estimates, function: Callable[...,
         rough = _rough_error(estimates, slicer, function).reshape(value.shape)
         width = np.where(np.asarray(width) > 0, width, rough)
     xp = array_module(width)
-    stiffness = 1 / (strength * (TIE * xp.where(width > 0, width, 1e-3 * xp.abs(value) + 1e-6)) ** 2)
+    stiffness = 1 / (
+        strength * (TIE * xp.where(width > 0, width, 1e-3 * xp.abs(value) + 1e-6)) ** 2
+    )
 
     def tied(terms: Terms, arguments: dict[str, Any]) -> Terms:
-        return terms | {NAME: -0.5 * arguments["(stiffness)"] * (call(arguments) - arguments[NAME]) ** 2}
+        return terms | {
+            NAME: -0.5 * arguments["(stiffness)"] * (call(arguments) - arguments[NAME]) ** 2
+        }
 
     mark: Callable[[Any], Any] = Each if estimates.shape else lambda array: array
-    wider = remodel(problem, estimates.solution.x, tied, {"(stiffness)": mark(stiffness)}, {NAME: mark(value)})
+    wider = remodel(
+        problem, estimates.solution.x, tied, {"(stiffness)": mark(stiffness)}, {NAME: mark(value)}
+    )
     return wider, solve(wider, warm=True)
 
 
@@ -125,6 +141,7 @@ def _rough_error(estimates: Estimates, slicer: Slicer, function: Callable[..., A
         return np.zeros(len(slicer.top.x))
     scales = slicer.scales().reshape(estimates.x.shape)
     guessed = estimates.solution._replace(
-        covariance=scales[..., None] ** 2 * np.eye(scales.shape[-1]), held=np.zeros(scales.shape, bool)
+        covariance=scales[..., None] ** 2 * np.eye(scales.shape[-1]),
+        held=np.zeros(scales.shape, bool),
     )
     return np.asarray(propagate(dataclasses.replace(estimates, solution=guessed), function).error)

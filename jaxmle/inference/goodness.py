@@ -17,7 +17,11 @@ from jaxmle.likelihood import checks, information
 from jaxmle.likelihood.surface import Surface
 from jaxmle.solver.status import Status
 
-EXACT, MOMENTS, SIMULATED = "against χ²", "against its exact mean and variance", "against simulation"
+EXACT, MOMENTS, SIMULATED = (
+    "against χ²",
+    "against its exact mean and variance",
+    "against simulation",
+)
 # How far a deviance's moments may be from those of χ², in its standard deviations.
 NEGLIGIBLE, MILD = 0.1, 0.25
 MANY_BINS = 1000  # from here on, a deviance is nearly normal whatever the counts
@@ -48,37 +52,58 @@ class Goodness(summary.Printable):
     def _summary(self) -> summary.Summary:
         if np.ndim(self.pvalue):
             low = np.count_nonzero(self.pvalue < 0.01)
-            return summary.Summary(f"{len(self.pvalue):,} tests of fit: {low:,} with p < 0.01", "; ".join(np.unique(self.method)), [], [])
+            return summary.Summary(
+                f"{len(self.pvalue):,} tests of fit: {low:,} with p < 0.01",
+                "; ".join(np.unique(self.method)),
+                [],
+                [],
+            )
         rows = [
-            [str(name), f"{share.name} = {share.statistic:.4g}", f"{share.dof:.1f}", f"{share.pvalue:.3g}"]
+            [
+                str(name),
+                f"{share.name} = {share.statistic:.4g}",
+                f"{share.dof:.1f}",
+                f"{share.pvalue:.3g}",
+            ]
             for name, share in self.terms.items()
         ]
         table = [["term", "statistic", "dof", "p"], *rows] if len(rows) > 1 else []
-        return summary.Summary(_sentence(self.statistic, self.dof, self.pvalue, self.method), "", [], table)
+        return summary.Summary(
+            _sentence(self.statistic, self.dof, self.pvalue, self.method), "", [], table
+        )
 
 
 def _sentence(statistic: float, dof: float, pvalue: float, method: str) -> str:
-    return f"Goodness of fit: {statistic:.4g} on {dof:g} degrees of freedom, p = {pvalue:.3g} ({method})"
+    return (
+        f"Goodness of fit: {statistic:.4g} on {dof:g} degrees of freedom, p = {pvalue:.3g} "
+        f"({method})"
+    )
 
 
-def goodness_of_fit(problem: Problem, solution: Solution, toys: int | None, seed: int) -> dict[str, Any]:
+def goodness_of_fit(
+    problem: Problem, solution: Solution, toys: int | None, seed: int
+) -> dict[str, Any]:
     """The fields of a `Goodness`, as arrays over the fits."""
     likelihood = problem.likelihood
     checks.require_distributions(likelihood, "goodness_of_fit()")
     if likelihood.weighted:
-        raise ValueError("With `weights` the rows are not draws from the model, so no test of fit is calibrated.")
+        raise ValueError(
+            "With `weights` the rows are not draws from the model, so no test of fit is calibrated."
+        )
     top, terms = _as_batch(problem, solution), simulation.observed_terms(likelihood)
     count, usable = len(top.x), has_height(top)
     table, methods = np.full((count, len(terms) + 1, 3), np.nan), np.full(count, "", object)
     if _has_sums(problem):
         table, methods, rough = _by_sums(problem, top, apart=len(terms) > 1)
         # In a large batch, an approximation has to do where there are enough bins for one.
-        methods[(toys is not None) | (rough & ((count <= MOST_SIMULATED) | (table[:, 0, 1] < 10)))] = ""
+        methods[
+            (toys is not None) | (rough & ((count <= MOST_SIMULATED) | (table[:, 0, 1] < 10)))
+        ] = ""
     pending = np.flatnonzero(usable & (methods == ""))
     if len(pending) > MOST_SIMULATED:
         raise ValueError(
-            f"{len(pending):,} of these fits need a simulation each, and the limit is {MOST_SIMULATED:,}. "
-            "Test a part, as in fits[:100].goodness_of_fit()."
+            f"{len(pending):,} of these fits need a simulation each, and the limit is "
+            f"{MOST_SIMULATED:,}. Test a part, as in fits[:100].goodness_of_fit()."
         )
     for i in pending:
         one = problem if problem.fits is None else problem.take(i)
@@ -88,18 +113,25 @@ def goodness_of_fit(problem: Problem, solution: Solution, toys: int | None, seed
 
 
 def assembled(problem: Problem, found: dict[str, Any], single: bool) -> Goodness:
-    likelihood, table = problem.likelihood, found["table"][0] if single else np.moveaxis(found["table"], 0, -1)
+    likelihood, table = (
+        problem.likelihood,
+        found["table"][0] if single else np.moveaxis(found["table"], 0, -1),
+    )
     statistic, dof, pvalue = table[0]
     terms = {
-        term.name: Share(*row, misfit.name_of(likelihood, term))
+        term.name: Share(row[0], row[1], row[2], misfit.name_of(likelihood, term))
         for term, row in zip(simulation.observed_terms(likelihood), table[1:], strict=True)
     }
     whole = single and float(dof).is_integer()
-    return Goodness(statistic, int(dof) if whole else dof, pvalue, found["methods"][0 if single else ...], terms)
+    return Goodness(
+        statistic, int(dof) if whole else dof, pvalue, found["methods"][0 if single else ...], terms
+    )
 
 
 def quick_look(problem: Problem, solution: Solution) -> tuple[str, bool]:
-    """A line for the summary of a fit, if the test is cheap, and whether the fit is clearly poor."""
+    """A line for the summary of a fit, if the test is cheap, and whether the fit is clearly
+    poor.
+    """
     if not _has_sums(problem) or problem.likelihood.weighted:
         return "", False
     table, (method,), (rough,) = _by_sums(problem, _as_batch(problem, solution), apart=False)
@@ -108,7 +140,12 @@ def quick_look(problem: Problem, solution: Solution) -> tuple[str, bool]:
     if not dof > 0 or (rough and not poor):
         return "", False
     line = _sentence(statistic, dof, pvalue, method) + "."
-    return line + " The model does not describe the data, so the errors should not be trusted." * bool(poor), poor
+    return (
+        line
+        + " The model does not describe the data, so the errors should not be trusted."
+        * bool(poor),
+        poor,
+    )
 
 
 def _as_batch(problem: Problem, solution: Solution) -> Solution:
@@ -126,15 +163,21 @@ def _fitted(top: Solution) -> np.ndarray:
     return np.count_nonzero(~top.held, axis=-1) - (top.status == Status.NOT_IDENTIFIED.value)
 
 
-def _by_sums(problem: Problem, top: Solution, apart: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _by_sums(
+    problem: Problem, top: Solution, apart: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """(statistic, dof, p) of the whole and of each term, the methods, and where they are rough."""
     covariance, function = np.nan_to_num(top.covariance), misfit.Moments(apart)
     if problem.fits is None:
-        found = jax.tree.map(lambda a: a[None], batch.call(problem, function, top.x[0], covariance[0]))
+        found = jax.tree.map(
+            lambda a: a[None], batch.call(problem, function, top.x[0], covariance[0])
+        )
     else:
         found = batch.call_each(problem, function, top.x, covariance)
     terms = misfit.Sums(*np.array(found, float).transpose(1, 2, 0))
-    whole = misfit.Sums(*(field.sum(axis=1, keepdims=True) for field in terms))._replace(leverage=_fitted(top)[:, None])
+    whole = misfit.Sums(*(field.sum(axis=1, keepdims=True) for field in terms))._replace(
+        leverage=_fitted(top)[:, None]
+    )
     terms = terms._replace(absorbed=0 * terms.absorbed) if apart else whole
     sums = misfit.Sums(*map(np.column_stack, zip(whole, terms, strict=True)))
 
@@ -143,10 +186,18 @@ def _by_sums(problem: Problem, top: Solution, apart: bool) -> tuple[np.ndarray, 
     with np.errstate(all="ignore"):
         departure = sums.departure / np.sqrt(2 * dof)
         exact = ~(departure > NEGLIGIBLE)
-        pvalue = np.where(exact, _chi2_sf(dof, sums.statistic), _chi2_sf(2 * mean**2 / variance, sums.statistic * 2 * mean / variance))
+        pvalue = np.where(
+            exact,
+            _chi2_sf(dof, sums.statistic),
+            _chi2_sf(2 * mean**2 / variance, sums.statistic * 2 * mean / variance),
+        )
     rough = (departure > MILD) & ~((dof >= MANY_BINS) & (variance > MANY_BINS / 10))
-    names = " and ".join(dict.fromkeys(misfit.kind_of(problem.likelihood, t) or "" for t in problem.likelihood.terms))
-    methods = np.array([f"{names} {MOMENTS}", names if names == misfit.CHI2 else f"{names} {EXACT}"], object)
+    names = " and ".join(
+        dict.fromkeys(misfit.kind_of(problem.likelihood, t) or "" for t in problem.likelihood.terms)
+    )
+    methods = np.array(
+        [f"{names} {MOMENTS}", names if names == misfit.CHI2 else f"{names} {EXACT}"], object
+    )
     table = np.stack([sums.statistic, dof, np.where(dof > 1e-6, pvalue, np.nan)], axis=-1)
     return table, methods[exact[:, 0].astype(int)], rough[:, 0]
 
@@ -157,7 +208,9 @@ def _chi2_sf(dof: np.ndarray, statistic: np.ndarray) -> np.ndarray:
     return chdtrc(dof, np.maximum(statistic, 0))
 
 
-def _by_simulation(problem: Problem, top: Solution, count: int | None, seed: int) -> tuple[np.ndarray, str]:
+def _by_simulation(
+    problem: Problem, top: Solution, count: int | None, seed: int
+) -> tuple[np.ndarray, str]:
     """The ranks of the data's statistics among those of toys, combined by Fisher's method."""
     likelihood, terms = problem.likelihood, simulation.observed_terms(problem.likelihood)
     sizes = np.array([likelihood.program.size(term.value or term.rows) for term in terms])
@@ -167,16 +220,30 @@ def _by_simulation(problem: Problem, top: Solution, count: int | None, seed: int
     try:
         for toys in simulation.toy_problems(problem.with_covariance("hessian"), top.x, count, seed):
             found = simulation.maximised(toys, top.x)
-            samples.append([own[has_height(found)] for _, own in batch.call_each(toys, misfit.probes, found.x)])
+            samples.append(
+                [own[has_height(found)] for _, own in batch.call_each(toys, misfit.probes, found.x)]
+            )
     except ValueError as error:
-        raise ValueError(f"This test of fit needs toys. {str(error).split(' Pass simulate=')[0].split('; or pass')[0]}") from None
+        raise ValueError(
+            "This test of fit needs toys. "
+            f"{str(error).split(' Pass simulate=')[0].split('; or pass')[0]}"
+        ) from None
     columns = [np.concatenate(parts) for parts in zip(*samples, strict=True)]
     # Sums of squares add up, which is stronger than combining their ranks.
-    additive = [c[:, :1] for c, term in zip(columns, terms, strict=True) if misfit.kind_of(likelihood, term)]
-    others = [c[:, bool(misfit.kind_of(likelihood, term)) :] for c, term in zip(columns, terms, strict=True)]
+    additive = [
+        c[:, :1] for c, term in zip(columns, terms, strict=True) if misfit.kind_of(likelihood, term)
+    ]
+    others = [
+        c[:, bool(misfit.kind_of(likelihood, term)) :]
+        for c, term in zip(columns, terms, strict=True)
+    ]
     whole = np.column_stack([sum(additive), *others] if additive else others)
 
-    dofs = _by_sums(problem, top.take(None), len(terms) > 1)[0][0, :, 1] if _has_sums(problem) else None
+    dofs = (
+        _by_sums(problem, top.take(None), len(terms) > 1)[0][0, :, 1]
+        if _has_sums(problem)
+        else None
+    )
     if dofs is None:
         dofs = np.append(sizes.sum(), sizes) * (1 - _fitted(top) / sizes.sum())
     pvalues = [_combined(own) for own in (whole, *columns)]
@@ -192,14 +259,18 @@ def _combined(columns: np.ndarray) -> float:
     def chances(column: np.ndarray) -> np.ndarray:
         column = np.round(column, 7)
         ordered = np.sort(column)
-        below = (np.searchsorted(ordered, column) + np.searchsorted(ordered, column, "right") - 1) / 2
+        below = (
+            np.searchsorted(ordered, column) + np.searchsorted(ordered, column, "right") - 1
+        ) / 2
         return 1 - below / len(column)
 
-    return float(chances(-sum(np.log(chances(column)) for column in columns.T))[0])
+    return float(chances(-np.log(list(map(chances, columns.T))).sum(axis=0))[0])
 
 
 def score_mismatch(problem: Problem, solution: Solution) -> str:
-    """For bare log-densities: a remark if the scores scatter unlike the curvature says they should."""
+    """For bare log-densities: a remark if the scores scatter unlike the curvature says they
+    should.
+    """
     likelihood, size = problem.likelihood, problem.layout.size
     bare = any(term.family is None for term in filter(likelihood.has_rows, likelihood.terms))
     if not bare or problem.settings.covariance == "sandwich" or likelihood.weighted or not size:
@@ -217,12 +288,15 @@ def score_mismatch(problem: Problem, solution: Solution) -> str:
         return ""
     worst = np.where(clear, np.abs(np.log(np.where(clear, ratio, 1))), 0).argmax()
     return (
-        f"The scores of the rows scatter {np.sqrt(ratio[worst]):.2g} times as widely as the curvature implies, "
-        f"for {problem.layout.names[worst]}. That is a mismatch between model and data, so the errors should not "
-        "be trusted; covariance='sandwich' gives errors that allow for it."
+        f"The scores of the rows scatter {np.sqrt(ratio[worst]):.2g} times as widely as the "
+        f"curvature implies, for {problem.layout.names[worst]}. That is a mismatch between model "
+        "and data, so the errors should not be trusted; covariance='sandwich' gives errors that "
+        "allow for it."
     )
 
 
 def _score_moments(surface: Surface, x: jax.Array, basis: jax.Array) -> tuple[jax.Array, jax.Array]:
-    second, fourth = information.sum_of_scores(surface, x, basis, lambda s: jnp.stack([(s**2).sum(0), (s**4).sum(0)]))
+    second, fourth = information.sum_of_scores(
+        surface, x, basis, lambda s: jnp.stack([(s**2).sum(0), (s**4).sum(0)])
+    )
     return second + jnp.diag(information.of_constraints(surface, x, basis)), fourth

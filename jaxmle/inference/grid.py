@@ -47,7 +47,9 @@ def given_range(slicer: Slicer, index: int, pair: Any) -> Range:
 def find_ranges(
     slicer: Slicer, indices: list[int], drop: float, pinned: np.ndarray | None = None
 ) -> list[Range]:
-    """Ranges that hold the region where W is within `drop` of its maximum, as far as it is closed."""
+    """Ranges that hold the region where W is within `drop` of its maximum, as far as it is
+    closed.
+    """
     ends = limits(slicer, indices, drop, pinned)[0]
     inner = (
         ends if np.isfinite(ends).all() else limits(slicer, indices, min(drop / 4, 0.5), pinned)[0]
@@ -61,12 +63,16 @@ def find_ranges(
         open_span = 3 * max(spans.max(), np.sqrt(2 * drop) * scale)
         span = np.where(closed, (1 + MARGIN) * np.maximum(spans[0], spans[0].max() / 20), open_span)
         notes = [
-            f"meets the {side} bound of {name}" if end == bound and np.isfinite(end)
-            else f"is open towards {toward} {name}" if np.isinf(end)
+            f"meets the {side} bound of {name}"
+            if end == bound and np.isfinite(end)
+            else f"is open towards {toward} {name}"
+            if np.isinf(end)
             else f"could not be followed towards {toward} {name}"
-            for end, bound, side, toward in zip(outer_ends, bounds, ("lower", "upper"), ("low", "high"), strict=True)
+            for end, bound, side, toward in zip(
+                outer_ends, bounds, ("lower", "upper"), ("low", "high"), strict=True
+            )
             if end == bound or not np.isfinite(end)
-        ]  # fmt: skip
+        ]
         ranges.append(
             Range(max(best - span[0], bounds[0]), min(best + span[1], bounds[1]), tuple(notes))
         )
@@ -76,7 +82,8 @@ def find_ranges(
 def evaluate(
     slicer: Slicer, indices: list[int], coordinates: np.ndarray, pinned: np.ndarray, drop: float
 ) -> Grid:
-    """ΔW where the parameters `indices` take `coordinates[..., :]`, maximised over all but the `pinned`.
+    """ΔW where the parameters `indices` take `coordinates[..., :]`, maximised over all but
+    the `pinned`.
 
     Fits that fail get the most care near the region within `drop` of the maximum.
     """
@@ -86,7 +93,8 @@ def evaluate(
     fits = np.zeros(len(flat), int)
     if len(flat) * len(best) ** (1 if pinned.all() else 2) > MOST_ELEMENTS:
         raise ValueError(
-            f"A grid of {len(flat):,} points is too large for {len(best):,} parameters; give a smaller `size`."
+            f"A grid of {len(flat):,} points is too large for {len(best):,} parameters; give a "
+            "smaller `size`."
         )
     points = np.repeat(best[:, None].astype(float), len(flat), axis=1).T
     if not pinned.all():

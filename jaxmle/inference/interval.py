@@ -35,12 +35,14 @@ def intervals(slicer: Slicer, indices: Sequence[int], drop: Any) -> np.ndarray:
             name = slicer.names[index]
             if np.isnan(pair).any():
                 warn(
-                    f"An end of the interval of {name} is NaN: the other parameters could not be fitted out there."
+                    f"An end of the interval of {name} is NaN: the other parameters could not be "
+                    "fitted out there."
                 )
             if slicer.top.cause[0] == Cause.EDGE and slicer.top.direction[0, index] != 0:
                 warn(
-                    f"The maximum of {name} is at an edge of W, so the coverage of its interval is not the "
-                    "usual one: the χ² threshold assumes a smooth maximum. Check it by simulation."
+                    f"The maximum of {name} is at an edge of W, so the coverage of its interval "
+                    "is not the usual one: the χ² threshold assumes a smooth maximum. Check it "
+                    "by simulation."
                 )
     return ends
 

@@ -18,7 +18,11 @@ from jaxmle.likelihood.surface import Surface
 from jaxmle.likelihood.terms import Term
 
 CHI2, DEVIANCE, PEARSON, SHAPE = "χ²", "deviance", "Pearson's χ²", "Anderson-Darling"
-_KNOWN_ERRORS = {Normal: ["scale"], MultivariateNormal: ["factor"], AroundCurve: ["x_error", "y_error"]}
+_KNOWN_ERRORS = {
+    Normal: ["scale"],
+    MultivariateNormal: ["factor"],
+    AroundCurve: ["x_error", "y_error"],
+}
 LOWEST, HIGHEST, STEP = -30.0, 5.0, 0.02  # the logarithms of the means in the table of moments
 
 
@@ -54,13 +58,19 @@ class Moments:
         terms = [term for term in surface.likelihood.terms if term.observations]
         found = [_sums(surface, x, term) for term in terms]
         if any(kind_of(surface.likelihood, term) == DEVIANCE for term in terms):
-            slope = derivatives.gradient(lambda x: sum(_sums(surface, x, t).mean for t in terms), x)
+
+            def mean(x: Array) -> Any:
+                return sum(_sums(surface, x, term).mean for term in terms)
+
+            slope = derivatives.gradient(mean, x)
             slope = jnp.where(jnp.diag(covariance) > 0, slope, 0)
             found[0] = found[0]._replace(absorbed=found[0].absorbed + slope @ covariance @ slope)
         eye = jnp.eye(len(x), dtype=x.dtype)
         for i, term in enumerate(terms if self.apart else []):
             own = information.of_terms(surface, x, eye, functools.partial(_is_named, term.name))
-            found[i] = found[i]._replace(leverage=jnp.where(covariance == 0, 0, own * covariance).sum())
+            found[i] = found[i]._replace(
+                leverage=jnp.where(covariance == 0, 0, own * covariance).sum()
+            )
         return found
 
 
@@ -83,30 +93,45 @@ def _sums(surface: Surface, x: Array, term: Term) -> Sums:
     expected = counts.expected(value)
     mean, variance, slope = _moments(expected)
     departure = total(jnp.where(expected > 0, jnp.abs(mean - 1) + jnp.abs(variance - 2) / 4, 0))
-    sums = Sums(total(counts.deviance(value)), total(expected > 0), total(mean), total(variance), departure)
+    sums = Sums(
+        total(counts.deviance(value)), total(expected > 0), total(mean), total(variance), departure
+    )
     if not counts.total_axes:
         return sums
     # A fixed total acts like a fitted parameter.
     totals, slopes = (a.sum(counts.total_axes, keepdims=True) for a in (expected, slope))
     lost = total(jnp.broadcast_to(totals > 0, value.shape)) * totals.size / value.size
     taken = total(expected * (slopes / jnp.where(totals > 0, totals, 1)) ** 2)
-    return sums._replace(count=sums.count - lost, mean=sums.mean - lost, variance=sums.variance - 2 * lost, absorbed=taken)
+    return sums._replace(
+        count=sums.count - lost,
+        mean=sums.mean - lost,
+        variance=sums.variance - 2 * lost,
+        absorbed=taken,
+    )
 
 
 def _as_counts(value: Array, distribution: Any) -> tuple[Array, Counts]:
     if not isinstance(distribution, Binomial):
         return jnp.broadcast_to(value, distribution.full_shape(value)), distribution
     hits, n, chance = jnp.broadcast_arrays(value, distribution.n, distribution.probs)
-    return jnp.stack([hits, n - hits], axis=-1), Multinomial(n, jnp.stack([chance, 1 - chance], axis=-1))
+    return jnp.stack([hits, n - hits], axis=-1), Multinomial(
+        n, jnp.stack([chance, 1 - chance], axis=-1)
+    )
 
 
 def _frequencies(surface: Surface, x: Array, term: Term) -> Array:
-    return jnp.ones(()) if term.frequency is None else surface.evaluate(x, [term.frequency])[term.frequency]
+    return (
+        jnp.ones(())
+        if term.frequency is None
+        else surface.evaluate(x, [term.frequency])[term.frequency]
+    )
 
 
 @functools.cache
 def _table() -> np.ndarray:
-    """The mean and the variance of one Poisson bin's deviance, against the logarithm of its mean."""
+    """The mean and the variance of one Poisson bin's deviance, against the logarithm of its
+    mean.
+    """
     mean, count = np.exp(np.arange(LOWEST, HIGHEST + STEP, STEP))[:, None], np.arange(260.0)
     log_count = np.log(np.maximum(count, 1))
     chance = np.exp(count * np.log(mean) - mean - log_count.cumsum())
@@ -117,13 +142,20 @@ def _table() -> np.ndarray:
 
 def _moments(expected: Array) -> tuple[Array, Array, Array]:
     """The mean and the variance of a bin's deviance, and the mean's slope in log(expected)."""
-    table, (low, high) = jnp.asarray(_table(), expected.dtype), np.exp([LOWEST, HIGHEST - 2 * STEP]).tolist()
+    table, (low, high) = (
+        jnp.asarray(_table(), expected.dtype),
+        np.exp([LOWEST, HIGHEST - 2 * STEP]).tolist(),
+    )
     place = (jnp.log(jnp.clip(expected, low, high)) - LOWEST) / STEP
     index = jax.lax.stop_gradient(place).astype(np.int32)
     here, rise = table[:, index], table[:, index + 1] - table[:, index]
     (mean, variance), large = here + (place - index) * rise, 1 / (6 * jnp.maximum(expected, high))
     beyond = expected > high
-    return jnp.where(beyond, 1 + large, mean), jnp.where(beyond, 2 + 4 * large, variance), jnp.where(beyond, -large, rise[0] / STEP)
+    return (
+        jnp.where(beyond, 1 + large, mean),
+        jnp.where(beyond, 2 + 4 * large, variance),
+        jnp.where(beyond, -large, rise[0] / STEP),
+    )
 
 
 def name_of(likelihood: Likelihood, term: Term) -> str:
@@ -136,7 +168,9 @@ def name_of(likelihood: Likelihood, term: Term) -> str:
 
 
 def probes(surface: Surface, x: Array) -> list[tuple[Array, Array]]:
-    """For each term, the statistic to report, and those whose distribution simulation is to find."""
+    """For each term, the statistic to report, and those whose distribution simulation is to
+    find.
+    """
     return [_probes(surface, x, term) for term in surface.likelihood.terms if term.observations]
 
 
@@ -152,7 +186,9 @@ def _probes(surface: Surface, x: Array, term: Term) -> tuple[Array, Array]:
         statistic, residuals = sums.statistic, value - distribution.mean
         first = centred
     elif isinstance(distribution, MultivariateNormal):
-        statistic = _anderson_darling(*Normal().log_tails(distribution.standardised(value)), times[..., None])
+        statistic = _anderson_darling(
+            *Normal().log_tails(distribution.standardised(value)), times[..., None]
+        )
         return statistic, statistic[None]
     elif distribution.discrete:
         residuals = (value - distribution.mean) / jnp.sqrt(distribution.variance)
@@ -164,7 +200,9 @@ def _probes(surface: Surface, x: Array, term: Term) -> tuple[Array, Array]:
     if not distribution.batch_shape:
         return statistic, first[None]
     # A wrong curve leaves runs of residuals, when they are ordered by what the model expects.
-    centre = distribution.log_tails(value.mean())[1] if not distribution.discrete else distribution.mean
+    centre = (
+        distribution.log_tails(value.mean())[1] if not distribution.discrete else distribution.mean
+    )
     order = jnp.argsort(jnp.broadcast_to(centre, residuals.shape).ravel())
     runs = jnp.cumsum((times * residuals).ravel()[order])
     return statistic, jnp.stack([first, jnp.mean(runs**2)])
@@ -173,7 +211,9 @@ def _probes(surface: Surface, x: Array, term: Term) -> tuple[Array, Array]:
 def _anderson_darling(below: Array, above: Array, times: Array) -> Array:
     """n ∫ (empirical cdf - u)² / (u (1 - u)) du, from the logarithms of each value's tails."""
     order = jnp.argsort((below - above).ravel())
-    below, above, times = (jnp.maximum(a, -700).ravel()[order] for a in jnp.broadcast_arrays(below, above, times))
+    below, above, times = (
+        jnp.maximum(a, -700).ravel()[order] for a in jnp.broadcast_arrays(below, above, times)
+    )
     count = jnp.maximum(times.sum(), 1)
     middle = (jnp.cumsum(times) - times / 2) / count
     return -count - 2 * jnp.sum(times * (middle * below + (1 - middle) * above))

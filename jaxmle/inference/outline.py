@@ -26,9 +26,14 @@ class Mesh(NamedTuple):
 
 
 def mesh(
-    slicer: Slicer, indices: list[int], x: np.ndarray, y: np.ndarray, found: grid.Grid, held: np.ndarray,
+    slicer: Slicer,
+    indices: list[int],
+    x: np.ndarray,
+    y: np.ndarray,
+    found: grid.Grid,
+    held: np.ndarray,
     levels: tuple[float, ...],
-) -> tuple[Mesh, int]:  # fmt: skip
+) -> tuple[Mesh, int]:
     """A fine mesh to trace lines on, and the number of failed fits that leave gaps in them."""
     drop, coordinates = -min(levels), np.stack(np.meshgrid(x, y, copy=False), axis=-1)
     if (
@@ -101,7 +106,9 @@ def _follow_ridge(
 
 
 def _spaced(low: np.ndarray, centre: np.ndarray, high: np.ndarray, count: int) -> np.ndarray:
-    """Points from low to high along a new first axis, in smoothly growing steps, half on each side of the centre."""
+    """Points from low to high along a new first axis, in smoothly growing steps, half on
+    each side of the centre.
+    """
     floor = 0.02 * (high - low) + np.finfo(float).tiny
     skew = np.log((np.maximum(high - centre, 0) + floor) / (np.maximum(centre - low, 0) + floor))
     steps = np.exp(np.multiply.outer(np.linspace(-1, 1, count - 1), skew))

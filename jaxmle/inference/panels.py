@@ -28,12 +28,19 @@ MOST_PANELS = 12
 
 def draw(problem: Problem, solution: Solution, axes: Any) -> Any:
     likelihood = problem.likelihood
-    terms = [term for term in likelihood.terms if term.value is not None and term.observations + len(likelihood.program.shape(term.value)) > 1]
+    terms = [
+        term
+        for term in likelihood.terms
+        if term.value is not None
+        and term.observations + len(likelihood.program.shape(term.value)) > 1
+    ]
     if not terms:
         checks.require_distributions(likelihood, "plot()")
         terms = [term for term in likelihood.terms if term.value is not None]
     if len(terms) > MOST_PANELS:
-        raise ValueError(f"plot() draws up to {MOST_PANELS} terms, and this model has {len(terms)}.")
+        raise ValueError(
+            f"plot() draws up to {MOST_PANELS} terms, and this model has {len(terms)}."
+        )
     with precision.scope(problem.settings.dtype):
         panels = [_Drawer(problem, solution, term).panel() for term in terms]
     return data_plots.draw(axes, panels)
@@ -56,7 +63,9 @@ class _Prediction:
 
     term: int
 
-    def __call__(self, surface: Surface, x: Array, covariance: Array, at: Array | None = None) -> Any:
+    def __call__(
+        self, surface: Surface, x: Array, covariance: Array, at: Array | None = None
+    ) -> Any:
         term = surface.likelihood.terms[self.term]
 
         def centre(x: Array) -> tuple[Array, Array]:
@@ -85,11 +94,16 @@ def _centre_and_scatter(distribution: Distribution, value: Array) -> tuple[Array
 class _Drawer:
     def __init__(self, problem: Problem, solution: Solution, term: Term) -> None:
         self.problem, self.term, self.x = problem, term, np.asarray(solution.x)
-        self.covariance, self.index = np.nan_to_num(np.asarray(solution.covariance)), problem.likelihood.terms.index(term)
+        self.covariance, self.index = (
+            np.nan_to_num(np.asarray(solution.covariance)),
+            problem.likelihood.terms.index(term),
+        )
         self.value, leaves, self.factor = batch.call(problem, _Leaves(self.index), self.x)
         self.distribution = term.distribution(list(map(jnp.asarray, leaves)))
         slots = problem.likelihood.traced.slots
-        self.labels = {v: slot.label for v, slot in zip(problem.likelihood.program.inputs, slots, strict=False)}
+        self.labels = {
+            v: slot.label for v, slot in zip(problem.likelihood.program.inputs, slots, strict=False)
+        }
         self.label = self.labels.get(term.value or -1, "value")
 
     def panel(self) -> Panel:
@@ -98,30 +112,51 @@ class _Drawer:
             content: Any = self._both_errors(distribution)
         elif isinstance(distribution, Bins) and self.value.ndim == 1:
             content = self._binned(distribution)
-        elif not distribution.batch_shape and self.value.ndim == 1 and not distribution.event_shape or self._is_censored_sample():
+        elif (
+            not distribution.batch_shape and self.value.ndim == 1 and not distribution.event_shape
+        ) or self._is_censored_sample():
             content = self._sample()
-        elif not distribution.batch_shape and self.value.ndim == 2 and distribution.event_shape == (2,):
+        elif (
+            not distribution.batch_shape
+            and self.value.ndim == 2
+            and distribution.event_shape == (2,)
+        ):
             content = self._pairs()
         else:
             mean, _, scatter = self._predict(self.problem)
-            content = self._image(self.value, mean, scatter, getattr(distribution, "edges", ())) if mean.ndim == 2 else self._regression()
+            content = (
+                self._image(self.value, mean, scatter, getattr(distribution, "edges", ()))
+                if mean.ndim == 2
+                else self._regression()
+            )
         return Panel(self.term.name, content)
 
     def _is_censored_sample(self) -> bool:
-        return isinstance(self.distribution, Censored) and not self.distribution.distribution.batch_shape
+        return (
+            isinstance(self.distribution, Censored)
+            and not self.distribution.distribution.batch_shape
+        )
 
     def _predict(self, problem: Problem, *at: Any) -> Any:
         return batch.call(problem, _Prediction(self.index), self.x, self.covariance, *at)
 
     def _regression(self) -> Points:
-        (mean, error, scatter), position = map(np.ravel, self._predict(self.problem)), self._abscissa()
+        (mean, error, scatter), position = (
+            map(np.ravel, self._predict(self.problem)),
+            self._abscissa(),
+        )
         value = np.broadcast_to(self.value.ravel(), mean.shape)
         # With several covariates there is no one curve, and the rows go by what the model expects.
-        several = len(self._columns(self._moving())) > 1 or (position is None and self._columns(self._moving()))
+        several = len(self._columns(self._moving())) > 1 or (
+            position is None and self._columns(self._moving())
+        )
         position, name = (None, f"expected {self.label}") if several else (position, "row")
         x = mean if several else np.arange(len(mean))
         if position is not None:
-            x, name = np.asarray(self.problem.inputs[position]), self.problem.likelihood.traced.slots[position].label
+            x, name = (
+                np.asarray(self.problem.inputs[position]),
+                self.problem.likelihood.traced.slots[position].label,
+            )
         order = np.argsort(x)
         line = Line(x[order], mean[order], error[order], scatter[order])
         if position is not None and self._follows_column(position):
@@ -139,41 +174,85 @@ class _Drawer:
     def _columns(self, variables: list[int]) -> list[int]:
         """The data with one element per row that some variables depend on."""
         likelihood = self.problem.likelihood
-        return sorted(v for v in likelihood.given(variables) if likelihood.program.shape(v)[:1] == self.value.shape[:1])
+        return sorted(
+            v
+            for v in likelihood.given(variables)
+            if likelihood.program.shape(v)[:1] == self.value.shape[:1]
+        )
 
     def _moving(self) -> list[int]:
         likelihood = self.problem.likelihood
         moving = likelihood.program.downstream(likelihood.sources)
         known = getattr(self.term.distribution(self.term.parameters), "loc", None)
-        return [known] if isinstance(known, int) else [v for v in self.term.parameters if v in moving]
+        return (
+            [known] if isinstance(known, int) else [v for v in self.term.parameters if v in moving]
+        )
 
     def _abscissa(self) -> int | None:
         program = self.problem.likelihood.program
-        found = [v for v in self._columns(self._moving()) if v in self.labels and program.shape(v) == self.value.shape]
+        found = [
+            v
+            for v in self._columns(self._moving())
+            if v in self.labels and program.shape(v) == self.value.shape
+        ]
         return program.inputs.index(found[0]) if found and self.value.ndim == 1 else None
 
     def _follows_column(self, position: int, with_errors: bool = False) -> bool:
-        """Whether each row's distribution depends on that row of this column, and on no other data."""
+        """Whether each row's distribution depends on that row of this column, and on no
+        other data.
+        """
         program = self.problem.likelihood.traced.program
         column, variables = program.inputs[position], list(self.term.parameters)
         if not with_errors and hasattr(self.distribution, "loc"):
             variables = self._moving()
         rows = [v for v in variables if v in program.downstream([column])]
         real = program.types[column].dtype.kind == "f"
-        return real and self._columns(variables) == [column] and all(rowwise.allows_padding(program, v, [column]) for v in rows)
+        return (
+            real
+            and self._columns(variables) == [column]
+            and all(rowwise.allows_padding(program, v, [column]) for v in rows)
+        )
 
     def _both_errors(self, distribution: AroundCurve) -> Points:
-        (x, y), distances = self.value.reshape(-1, 2).T, np.asarray(distribution.standardised(self.value)).reshape(-1, 2)
-        line = _on_fine_grid(x, lambda points: self._predict(self.problem, points.reshape(distribution.batch_shape)), False)
+        (x, y), distances = (
+            self.value.reshape(-1, 2).T,
+            np.asarray(distribution.standardised(self.value)).reshape(-1, 2),
+        )
+        line = _on_fine_grid(
+            x,
+            lambda points: self._predict(self.problem, points.reshape(distribution.batch_shape)),
+            False,
+        )
         residuals = np.sign(distances[:, 1]) * np.hypot(*distances.T)
-        return Points("x", "y", x, y, np.ravel(distribution.x_error), np.ravel(distribution.y_error), residuals, line)
+        return Points(
+            "x",
+            "y",
+            x,
+            y,
+            np.ravel(distribution.x_error),
+            np.ravel(distribution.y_error),
+            residuals,
+            line,
+        )
 
     def _binned(self, distribution: Bins) -> Histogram:
         mean, _, scatter = self._predict(self.problem)
-        edges = np.asarray(distribution.edges[0]) if distribution.edges else np.arange(len(mean) + 1) - 0.5
+        edges = (
+            np.asarray(distribution.edges[0])
+            if distribution.edges
+            else np.arange(len(mean) + 1) - 0.5
+        )
         parts = np.array(distribution.parts)
         parts *= mean.sum() / parts.sum()
-        return Histogram("x" if distribution.edges else "bin", edges, self.value, scatter, mean, None, list(parts))
+        return Histogram(
+            "x" if distribution.edges else "bin",
+            edges,
+            self.value,
+            scatter,
+            mean,
+            None,
+            list(parts),
+        )
 
     def _sample(self) -> Histogram | data_plots.Survival:
         distribution, value = self.distribution, self.value
@@ -181,38 +260,77 @@ class _Drawer:
         if isinstance(distribution, Censored):
             low, high = map(np.asarray, distribution.limits(value))
             grid = np.linspace(value.min(), value.max(), CURVE_POINTS)
-            return data_plots.Survival(self.label, low, high, weights, grid, np.exp(distribution.log_sf(grid)))
+            return data_plots.Survival(
+                self.label, low, high, weights, grid, np.exp(distribution.log_sf(grid))
+            )
         total = weights.sum() if distribution.has_fixed_size else float(distribution.total)  # type: ignore[attr-defined]
         edges = _edges(value, distribution.discrete)
-        counts, squares = (np.histogram(value, edges, weights=w)[0] for w in (weights, weights**2 if self.problem.likelihood.weighted else weights))
+        counts, squares = (
+            np.histogram(value, edges, weights=w)[0]
+            for w in (weights, weights**2 if self.problem.likelihood.weighted else weights)
+        )
         fine = np.linspace(edges[:-1], edges[1:], 9)[:-1].T.ravel() + np.diff(edges)[0] / 16
-        pairs: Any = zip(distribution.shares, distribution.components, strict=True) if isinstance(distribution, Sum) else [(1, distribution)]
+        pairs: Any = (
+            zip(distribution.shares, distribution.components, strict=True)
+            if isinstance(distribution, Sum)
+            else [(1, distribution)]
+        )
         if distribution.discrete:
             fine = np.arange(edges[0] + 0.5, edges[-1])
-        parts = [total * float(share) * np.diff(edges)[0] * np.exp(jax.jit(type(part).log_prob)(part, fine)) for share, part in pairs]
+        parts = [
+            total
+            * float(share)
+            * np.diff(edges)[0]
+            * np.exp(jax.jit(type(part).log_prob)(part, fine))
+            for share, part in pairs
+        ]
         mean = np.sum(parts, axis=0).reshape(len(counts), -1).mean(axis=1)
         scatter = np.sqrt(mean * squares.sum() / counts.sum())
-        return Histogram(self.label, edges, counts, scatter, mean, None if distribution.discrete else fine, parts if not distribution.discrete else [p.reshape(len(counts), -1).mean(axis=1) for p in parts])
+        return Histogram(
+            self.label,
+            edges,
+            counts,
+            scatter,
+            mean,
+            None if distribution.discrete else fine,
+            parts
+            if not distribution.discrete
+            else [p.reshape(len(counts), -1).mean(axis=1) for p in parts],
+        )
 
     def _pairs(self) -> Image:
         distribution, weights = self.distribution, np.broadcast_to(self.factor, len(self.value))
-        counts, *edges = np.histogram2d(*self.value.T, bins=int(np.clip(len(self.value) ** 0.4, 6, 40)), weights=weights)
+        counts, *edges = np.histogram2d(
+            self.value[:, 0],
+            self.value[:, 1],
+            bins=int(np.clip(len(self.value) ** 0.4, 6, 40)),
+            weights=weights,
+        )
         total = weights.sum() if distribution.has_fixed_size else float(distribution.total)  # type: ignore[attr-defined]
         mean = total * np.asarray(distribution.bin_masses(list(map(jnp.asarray, edges))))
         return self._image(counts, mean, np.sqrt(mean), edges)
 
     def _image(self, value: np.ndarray, mean: np.ndarray, scatter: np.ndarray, edges: Any) -> Image:
         with np.errstate(all="ignore"):
-            return Image(np.broadcast_to(value, mean.shape), mean, (value - mean) / scatter, [np.asarray(e) for e in edges])
+            return Image(
+                np.broadcast_to(value, mean.shape),
+                mean,
+                (value - mean) / scatter,
+                [np.asarray(e) for e in edges],
+            )
 
 
 def _on_fine_grid(x: np.ndarray, predict: Any, with_scatter: bool) -> Line:
     """The traced model takes as many points as there are rows, so the grid goes in pieces."""
     pieces = -(-CURVE_POINTS // len(x))
     grid = np.linspace(x.min(), x.max(), pieces * len(x))
-    mean, error, scatter = (np.ravel(parts) for parts in zip(*map(predict, np.split(grid, pieces)), strict=True))
+    mean, error, scatter = (
+        np.ravel(parts) for parts in zip(*map(predict, np.split(grid, pieces)), strict=True)
+    )
     step = max(len(grid) // CURVE_POINTS, 1)
-    return Line(grid[::step], mean[::step], error[::step], scatter[::step] if with_scatter else None)
+    return Line(
+        grid[::step], mean[::step], error[::step], scatter[::step] if with_scatter else None
+    )
 
 
 def _edges(value: np.ndarray, discrete: bool) -> np.ndarray:

@@ -50,6 +50,7 @@ def find_profile(
     slicer.report_better_maximum()
     if failed := np.count_nonzero(np.isnan(found.delta_w) & ~found.impossible):
         warn(
-            f"{failed} of {size} points of the profile of {name} are NaN: the other parameters could not be fitted there."
+            f"{failed} of {size} points of the profile of {name} are NaN: the other parameters "
+            "could not be fitted there."
         )
     return Profile(slicer.names[index], values, found.delta_w / slicer.inflation[0, index], best)

@@ -34,46 +34,85 @@ class Ratio(summary.Printable):
     def _summary(self) -> summary.Summary:
         return summary.Summary(
             f"Likelihood ratio: 2ΔW = {self.statistic:.4g} on {self.dof} degrees of freedom, "
-            f"p = {self.pvalue:.3g}, {self.significance:.2f}σ", f"Judged against {self.method}.", [], [],
-        )  # fmt: skip
+            f"p = {self.pvalue:.3g}, {self.significance:.2f}σ",
+            f"Judged against {self.method}.",
+            [],
+            [],
+        )
 
 
 def likelihood_ratio(
-    null: Fitted, alternative: Fitted, toys: int | None, seed: int, simulate: simulation.Simulate | None
+    null: Fitted,
+    alternative: Fitted,
+    toys: int | None,
+    seed: int,
+    simulate: simulation.Simulate | None,
 ) -> Ratio:
     from scipy import stats
 
     require_same_data([null, alternative], "likelihood_ratio()")
     (_, small), (problem, large) = null, alternative
-    idle = {name for name, flat in zip(small.layout.names, np.asarray(small.solution.direction), strict=True) if flat}
+    idle = {
+        name
+        for name, flat in zip(small.layout.names, np.asarray(small.solution.direction), strict=True)
+        if flat
+    }
     dof = large.layout.size - small.layout.size + len(idle)
     statistic = 2 * float(large.solution.loglik - small.solution.loglik)
     if dof < 1:
-        raise ValueError("The alternative must have more free parameters than the null. Give the null first, or use compare().")
+        raise ValueError(
+            "The alternative must have more free parameters than the null. Give the null first, "
+            "or use compare()."
+        )
     if statistic < -1e-5 - 1e-12 * abs(float(large.solution.loglik)):
         raise ValueError(
-            f"The null fits better than the alternative, by {-statistic / 2:.3g} in W. Either it is no special case "
-            "of the alternative, or that is at a lower maximum: try restart()."
+            f"The null fits better than the alternative, by {-statistic / 2:.3g} in W. Either it "
+            "is no special case of the alternative, or that is at a lower maximum: try restart()."
         )
     statistic, point = max(statistic, 0.0), _embedding(problem, small, large)
-    extra = np.array([name not in small.layout.names or name in idle for name in large.layout.names])
+    extra = np.array(
+        [name not in small.layout.names or name in idle for name in large.layout.names]
+    )
     flat = np.zeros_like(extra) if point is None else extra & _without_effect(problem, large, point)
-    on_bound = 0 if point is None else np.count_nonzero(extra & ~flat & ((point <= problem.lower) | (point >= problem.upper)))
+    on_bound = (
+        0
+        if point is None
+        else np.count_nonzero(extra & ~flat & ((point <= problem.lower) | (point >= problem.upper)))
+    )
 
     if toys is not None or flat.any() or on_bound > 1:
         if point is None:
-            raise ValueError("Toys need the null as a point of the alternative: make it with alternative.refit(fixed=...).")
-        pvalue, method = _by_toys(problem, large, point, extra, flat, statistic, toys or TOYS, seed, simulate)
+            raise ValueError(
+                "Toys need the null as a point of the alternative: make it with "
+                "alternative.refit(fixed=...)."
+            )
+        pvalue, method = _by_toys(
+            problem, large, point, extra, flat, statistic, toys or TOYS, seed, simulate
+        )
         one_sided = on_bound or flat.any()
-        return Ratio(statistic, dof, pvalue, max(float(stats.norm.isf(pvalue / (1 if one_sided else 2))), 0), method)
+        return Ratio(
+            statistic,
+            dof,
+            pvalue,
+            max(float(stats.norm.isf(pvalue / (1 if one_sided else 2))), 0),
+            method,
+        )
 
     log_half = float(stats.chi2.logsf(statistic, dof)) - math.log(2)
     if on_bound:
         fewer = stats.chi2.logsf(statistic, dof - 1) - math.log(2) if dof > 1 else -np.inf
         log_half = float(np.logaddexp(log_half, fewer))
     # Far out the tail underflows, and the root of the statistic is all that matters.
-    sigma = math.sqrt(statistic) if dof == 1 or log_half < -700 else max(float(stats.norm.isf(math.exp(log_half))), 0)
-    method = f"an equal mixture of χ²({dof - 1}) and χ²({dof}), as the null is on a bound" if on_bound else f"χ²({dof})"
+    sigma = (
+        math.sqrt(statistic)
+        if dof == 1 or log_half < -700
+        else max(float(stats.norm.isf(math.exp(log_half))), 0)
+    )
+    method = (
+        f"an equal mixture of χ²({dof - 1}) and χ²({dof}), as the null is on a bound"
+        if on_bound
+        else f"χ²({dof})"
+    )
     return Ratio(statistic, dof, math.exp(log_half) * (1 if on_bound else 2), sigma, method)
 
 
@@ -82,7 +121,9 @@ def _value(problem: Problem, point: np.ndarray) -> float:
 
 
 def _embedding(problem: Problem, small: Estimates, large: Estimates) -> np.ndarray | None:
-    """The point of the alternative at which it is the fitted null, if names and a few guesses find it."""
+    """The point of the alternative at which it is the fitted null, if names and a few
+    guesses find it.
+    """
     arrays = small.layout.unpack(np.asarray(small.solution.x), small.fixed)
     known = {
         scalar_name(slot, i): value
@@ -90,14 +131,20 @@ def _embedding(problem: Problem, small: Estimates, large: Estimates) -> np.ndarr
         for i, value in enumerate(np.ravel(array))
     }
     names, best = large.layout.names, np.asarray(large.solution.x)
-    base = np.array([known.get(name, value) for name, value in zip(names, best, strict=True)], best.dtype)
+    base = np.array(
+        [known.get(name, value) for name, value in zip(names, best, strict=True)], best.dtype
+    )
     unknown = np.array([name not in known for name in names])
     # One of the parameters that the null lacks may switch the others off; or they all vanish.
-    masks = [unknown & (np.arange(len(names)) == i) for i in np.flatnonzero(unknown)[:20]] + [unknown]
+    masks = [unknown & (np.arange(len(names)) == i) for i in np.flatnonzero(unknown)[:20]] + [
+        unknown
+    ]
     for mask, guess in itertools.product(masks, (0.0, problem.lower, problem.upper, 1.0)):
         point = np.where(mask, guess, base)
         inside = np.all((problem.lower <= point) & (point <= problem.upper) & np.isfinite(point))
-        if inside and math.isclose(_value(problem, point), small.solution.loglik, rel_tol=1e-10, abs_tol=1e-5):
+        if inside and math.isclose(
+            _value(problem, point), small.solution.loglik, rel_tol=1e-10, abs_tol=1e-5
+        ):
             return point
     return None
 
@@ -115,30 +162,46 @@ def _by_toys(
 ) -> tuple[float, str]:  # fmt: skip
     names = ", ".join(np.array(large.layout.names)[flat])
     starts, exceeding, used = _scan(problem, large, point, flat, names), 0, 0
-    stream = simulation.toy_problems(problem.with_covariance("hessian"), point, count, seed, simulate)
+    stream = simulation.toy_problems(
+        problem.with_covariance("hessian"), point, count, seed, simulate
+    )
     try:
         first = next(stream)
     except ValueError as error:
-        reason = f", since {names} has no effect under the null (the look-elsewhere effect)" if names else ""
+        reason = (
+            f", since {names} has no effect under the null (the look-elsewhere effect)"
+            if names
+            else ""
+        )
         raise ValueError(f"This test needs toys{reason}. {error}") from None
     for toys in itertools.chain([first], stream):
         under_null = simulation.maximised(toys, point, extra)
         best, highest = under_null.x, under_null.loglik
         for start in starts:
-            found = simulation.maximised(toys, np.where(extra, start, under_null.x), flat, attempts=0)
+            found = simulation.maximised(
+                toys, np.where(extra, start, under_null.x), flat, attempts=0
+            )
             higher = found.loglik > highest
-            best, highest = np.where(higher[:, None], found.x, best), np.where(higher, found.loglik, highest)
+            best, highest = (
+                np.where(higher[:, None], found.x, best),
+                np.where(higher, found.loglik, highest),
+            )
         highest = np.fmax(highest, simulation.maximised(toys, best, attempts=0).loglik)
         good = has_height(under_null)
-        exceeding += np.count_nonzero(good & (2 * (highest - under_null.loglik) >= statistic - 1e-6))
-        used += np.count_nonzero(good)
+        reached = good & (2 * (highest - under_null.loglik) >= statistic - 1e-6)
+        exceeding, used = exceeding + int(reached.sum()), used + int(good.sum())
     if not exceeding:
-        warn(f"None of {used:,} toys reached the data's ratio, so the p-value is only an upper limit; give more `toys`.")
+        warn(
+            f"None of {used:,} toys reached the data's ratio, so the p-value is only an upper "
+            "limit; give more `toys`."
+        )
     elsewhere = f", searching over {names}, which the null does not identify" if flat.any() else ""
     return (exceeding + 1) / (used + 1), f"{used:,} toys{elsewhere}"
 
 
-def _scan(problem: Problem, large: Estimates, point: np.ndarray, flat: np.ndarray, names: str) -> np.ndarray:
+def _scan(
+    problem: Problem, large: Estimates, point: np.ndarray, flat: np.ndarray, names: str
+) -> np.ndarray:
     """Starts that cover the bounds of the parameters that the null does not identify."""
     from scipy.stats import qmc
 
@@ -148,11 +211,16 @@ def _scan(problem: Problem, large: Estimates, point: np.ndarray, flat: np.ndarra
     boxed = flat & np.isfinite(problem.lower) & np.isfinite(problem.upper)
     if not boxed.any():
         raise ValueError(
-            f"{names} has no effect under the null, so the p-value depends on how widely it was searched (the "
-            "look-elsewhere effect). Give the alternative `bounds` on both sides of it."
+            f"{names} has no effect under the null, so the p-value depends on how widely it was "
+            "searched (the look-elsewhere effect). Give the alternative `bounds` on both sides "
+            "of it."
         )
     low, high, size = problem.lower[boxed], problem.upper[boxed], np.count_nonzero(boxed)
-    places = (np.arange(SCAN)[:, None] + 0.5) / SCAN if size == 1 else qmc.Halton(size, seed=0).random(150)
+    places = (
+        (np.arange(SCAN)[:, None] + 0.5) / SCAN
+        if size == 1
+        else qmc.Halton(size, seed=0).random(150)
+    )
     starts = np.tile(np.where(flat, large.solution.x, point), (len(places), 1))
     starts[:, boxed] = low + (high - low) * places
     return starts

@@ -34,8 +34,14 @@ Simulate = Callable[[Array, dict[str, Any]], Any]
 
 def chunks(problem: Problem, count: Any, seed: Any) -> list[np.ndarray]:
     """Rows (seed, number) for each of `count` samples, in groups that fit in memory."""
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= int(count) <= MOST_TOYS:
-        raise ValueError(f"The number of samples must be a whole number from 1 to {MOST_TOYS:,}; got {count!r}.")
+    if (
+        isinstance(count, bool)
+        or not isinstance(count, numbers.Integral)
+        or not 1 <= int(count) <= MOST_TOYS
+    ):
+        raise ValueError(
+            f"The number of samples must be a whole number from 1 to {MOST_TOYS:,}; got {count!r}."
+        )
     if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**32:
         raise ValueError(f"`seed` must be a whole number from 0 to 2**32 - 1; got {seed!r}.")
     tickets = np.column_stack([np.full(int(count), seed), np.arange(int(count))]).astype(np.uint32)
@@ -55,7 +61,9 @@ def toy_problems(
             yield repose(problem._replace(settings=settings), truth, data, None, None)
         return
     _check_replaceable(problem.likelihood)
-    draw = _Draw(tuple(_capacity(problem, truth, term) for term in observed_terms(problem.likelihood)))
+    draw = _Draw(
+        tuple(_capacity(problem, truth, term) for term in observed_terms(problem.likelihood))
+    )
     for tickets in groups:
         try:
             drawn = batch.call_each(problem, draw, tickets, shared=(truth,))
@@ -73,29 +81,38 @@ def maximised(toys: Problem, start: np.ndarray, pinned: Any = False, attempts: i
     assert toys.fits is not None
     start = np.broadcast_to(start, (toys.fits, toys.layout.size))
     lower, upper = (np.where(pinned, start, end) for end in (toys.lower, toys.upper))
-    return batch.solve_many(toys, start, lower, upper, Effort(1000 if attempts else 100, 1e-3, True, attempts=attempts))
+    return batch.solve_many(
+        toys, start, lower, upper, Effort(1000 if attempts else 100, 1e-3, True, attempts=attempts)
+    )
 
 
 def _check_replaceable(likelihood: Likelihood) -> None:
     checks.require_distributions(likelihood, "Simulation", OTHERWISE)
     terms = observed_terms(likelihood)
     if likelihood.repeated or likelihood.weighted:
-        raise ValueError(f"Rows with `weights` or `frequencies` cannot be simulated: use bootstrap(){OTHERWISE}.")
+        raise ValueError(
+            f"Rows with `weights` or `frequencies` cannot be simulated: use bootstrap(){OTHERWISE}."
+        )
     shaping = likelihood.given([v for term in terms for v in _shaping(term)])
     for term in terms:
         assert term.value is not None
-        if likelihood.given([term.value]) & shaping or term.value in likelihood.program.downstream(likelihood.sources):
+        if likelihood.given([term.value]) & shaping or term.value in likelihood.program.downstream(
+            likelihood.sources
+        ):
             raise ValueError(
-                f"The observed values of {describe(term)} also feed a distribution, as in an autoregression, or "
-                "depend on a parameter, so replacing them would not simulate the model. Pass simulate=, a "
-                "function (key, values) -> data."
+                f"The observed values of {describe(term)} also feed a distribution, as in an "
+                "autoregression, or depend on a parameter, so replacing them would not simulate "
+                "the model. Pass simulate=, a function (key, values) -> data."
             )
 
 
 def _shaping(term: Term) -> list[int]:
-    """The variables of a term's distribution. A multinomial's total may well come from its counts."""
-    variables: Any = term.distribution(term.parameters)
-    return [variables.probs] if isinstance(variables, Multinomial) else list(term.parameters)
+    """The variables of a term's distribution.
+
+    A multinomial's total may well come from its counts.
+    """
+    variables = term.distribution(term.parameters)
+    return list(term.parameters[isinstance(variables, Multinomial) :])
 
 
 def _capacity(problem: Problem, truth: np.ndarray, term: Term) -> int | None:
@@ -119,11 +136,15 @@ class _Total:
 class _Draw:
     capacities: tuple[int | None, ...]
 
-    def __call__(self, surface: Surface, ticket: Array, truth: Array) -> list[tuple[Array, Array | None]]:
+    def __call__(
+        self, surface: Surface, ticket: Array, truth: Array
+    ) -> list[tuple[Array, Array | None]]:
         """For each term its values and, if their number is random, which of them count."""
         drawn: list[tuple[Array, Array | None]] = []
         keys = jax.random.split(_key(ticket), (len(self.capacities), 2))
-        for term, capacity, (first, second) in zip(observed_terms(surface.likelihood), self.capacities, keys, strict=True):
+        for term, capacity, (first, second) in zip(
+            observed_terms(surface.likelihood), self.capacities, keys, strict=True
+        ):
             value, distribution = surface.observed(truth, term)
             if capacity is None:
                 drawn.append((distribution.redraw(first, value), None))
@@ -132,31 +153,40 @@ class _Draw:
             else:
                 size = draw_poisson(second, distribution.total)  # type: ignore[attr-defined]
                 values = distribution.draw(first, (capacity, *distribution.event_shape))
-                drawn.append((values, np.arange(capacity) < size))
+                drawn.append((values, size > np.arange(capacity)))
         return drawn
 
 
-def _key(ticket: Array) -> Array:
+def _key(ticket: Any) -> Array:
     return jax.random.fold_in(jax.random.key(ticket[0]), ticket[1])
 
 
 def _with_values(problem: Problem, truth: np.ndarray, drawn: list[tuple[Any, Any]]) -> Problem:
     terms = observed_terms(problem.likelihood)
     data: dict[str, Any] = {f"(toy {i})": Each(values) for i, (values, _) in enumerate(drawn)}
-    if masks := {t.name: Each(mask) for t, (_, mask) in zip(terms, drawn, strict=True) if mask is not None}:
+    if masks := {
+        t.name: Each(mask) for t, (_, mask) in zip(terms, drawn, strict=True) if mask is not None
+    }:
         data[FREQUENCIES] = masks
 
     def replaced(old: Terms, arguments: dict[str, Any]) -> Terms:
         return {
-            term.name: Observed(arguments[f"(toy {i})"].astype(old[term.name].value.dtype), old[term.name].distribution)
+            term.name: Observed(
+                arguments[f"(toy {i})"].astype(old[term.name].value.dtype),
+                old[term.name].distribution,
+            )
             for i, term in enumerate(terms)
         }
 
     return remodel(problem, truth, replaced, data, batch=True)
 
 
-def _simulated(problem: Problem, simulate: Simulate, truth: np.ndarray, tickets: np.ndarray) -> dict[str, Any]:
-    """The user's function, under `vmap` if it is written in JAX, and otherwise one toy at a time."""
+def _simulated(
+    problem: Problem, simulate: Simulate, truth: np.ndarray, tickets: np.ndarray
+) -> dict[str, Any]:
+    """The user's function, under `vmap` if it is written in JAX, and otherwise one toy at a
+    time.
+    """
     values = problem.layout.tree(truth, problem.fixed)
 
     def one(key: Array) -> dict[str, Any]:
@@ -174,7 +204,9 @@ def _simulated(problem: Problem, simulate: Simulate, truth: np.ndarray, tickets:
         if vectorised:
             stacked = jax.device_get(jax.jit(jax.vmap(one))(keys))
         else:
-            stacked = jax.tree.map(_stack, *map(one, keys), is_leaf=lambda node: not isinstance(node, Mapping))
+            stacked = jax.tree.map(
+                _stack, *map(one, keys), is_leaf=lambda node: not isinstance(node, Mapping)
+            )
     if not stacked:
         raise ValueError("`simulate` must return data under the names that the model reads.")
     return jax.tree.map(Each, stacked)
@@ -182,5 +214,8 @@ def _simulated(problem: Problem, simulate: Simulate, truth: np.ndarray, tickets:
 
 def _stack(*arrays: Any) -> np.ndarray:
     if len({np.shape(array) for array in arrays}) > 1:
-        raise ValueError("`simulate` must return arrays of the same shape every time; for other toys use fit_batch.")
+        raise ValueError(
+            "`simulate` must return arrays of the same shape every time; for other toys use "
+            "fit_batch."
+        )
     return np.stack([np.asarray(array) for array in arrays])

@@ -98,7 +98,9 @@ class Slicer:
         top = self.top
         with np.errstate(all="ignore"):
             stiffness = np.abs(np.diagonal(top.hessian, axis1=1, axis2=2))
-            by_slope = np.where(top.held, 1 / np.fmax(2 * np.abs(top.score), np.sqrt(stiffness)), np.nan)
+            by_slope = np.where(
+                top.held, 1 / np.fmax(2 * np.abs(top.score), np.sqrt(stiffness)), np.nan
+            )
         scales = np.ones_like(top.x)
         for guess in (0.01 * np.abs(top.x), by_slope, top.errors):
             scales = np.where(np.isfinite(guess) & (guess > 0), guess, scales)
@@ -167,8 +169,9 @@ class Slicer:
         better = dict(zip(self.names, point.tolist(), strict=True))
         where = ", ".join(f"{name} = {value:.6g}" for name, value in better.items())
         warn(
-            f"There is a better maximum than {'this fit' if self.problem.fits is None else f'fit {fit}'}: W is "
-            f"{rise:.3g} higher at {where}. Fit again from there, or call restart()."
+            "There is a better maximum than "
+            f"{'this fit' if self.problem.fits is None else f'fit {fit}'}: W is {rise:.3g} higher "
+            f"at {where}. Fit again from there, or call restart()."
         )
         return better
 

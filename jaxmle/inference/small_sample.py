@@ -22,10 +22,14 @@ def first_order_bias(problem: Problem, solution: Solution) -> np.ndarray:
     """NaN unless the maximum is inside the bounds. The corrected values stay within them."""
     checks.require_distributions(problem.likelihood, "bias_corrected()")
     if problem.likelihood.weighted:
-        raise ValueError("With `weights` W is no log-likelihood, and the formula for its bias does not hold.")
+        raise ValueError(
+            "With `weights` W is no log-likelihood, and the formula for its bias does not hold."
+        )
     x, errors = np.asarray(solution.x), np.asarray(solution.errors)
     bias = (batch.call if problem.fits is None else batch.call_each)(problem, _cox_snell, x, errors)
-    bias = np.where((np.asarray(solution.status) == Status.CONVERGED.value)[..., None], bias, np.nan)
+    bias = np.where(
+        (np.asarray(solution.status) == Status.CONVERGED.value)[..., None], bias, np.nan
+    )
     return np.clip(bias, x - problem.upper, x - problem.lower)
 
 
@@ -36,7 +40,9 @@ def _cox_snell(surface: Surface, x: Array, errors: Array) -> Array:
 
     def along(axis: Array) -> Array:
         def slope(truth: Array, point: Array) -> Array:
-            return jax.jvp(lambda p: information.expected_value(surface, truth, p), (point,), (axis,))[1]
+            return jax.jvp(
+                lambda p: information.expected_value(surface, truth, p), (point,), (axis,)
+            )[1]
 
         def bend(z: Array) -> Array:
             return jax.jvp(slope, (x, x + axes @ z), (axis, axis / 2))[1]
@@ -52,11 +58,22 @@ def bartlett_factors(
 ) -> np.ndarray:  # fmt: skip
     """For each parameter, the mean of -2 ΔW at the truth over toys. For large samples it is 1."""
     truth, drops = np.asarray(solution.x), []
-    for toys in simulation.toy_problems(problem.with_covariance("hessian"), truth, count, seed, simulate):
+    for toys in simulation.toy_problems(
+        problem.with_covariance("hessian"), truth, count, seed, simulate
+    ):
         free = simulation.maximised(toys, truth)
-        held = [simulation.maximised(toys, truth, np.arange(len(truth)) == index) for index in indices]
-        drops.append([np.where(has_height(free) & has_height(h), free.loglik - h.loglik, np.nan) for h in held])
-    found = np.concatenate(drops, axis=1)
+        held = [
+            simulation.maximised(toys, truth, np.arange(len(truth)) == index) for index in indices
+        ]
+        drops.append(
+            [
+                np.where(has_height(free) & has_height(h), free.loglik - h.loglik, np.nan)
+                for h in held
+            ]
+        )
+    found: np.ndarray = np.concatenate(drops, axis=1)
     if (failed := np.isnan(found).mean()) > 0.01:
-        warn(f"{failed:.0%} of the toys for the calibration could not be fitted, which may bias it.")
+        warn(
+            f"{failed:.0%} of the toys for the calibration could not be fitted, which may bias it."
+        )
     return 2 * np.nanmean(np.maximum(found, 0), axis=1)

@@ -21,7 +21,8 @@ from jaxmle.warning import warn
 
 def solve_all(problems: Iterable[Problem]) -> tuple[Estimates, Problem | None]:
     """The fits of all batches as one. It keeps its data if that came in one piece."""
-    parts, kept = [], None
+    parts: list[Estimates] = []
+    kept = None
     for problem in problems:
         kept = None if parts else problem
         parts.append(Estimates.of(problem, solve(problem, warm=True)))
@@ -45,7 +46,10 @@ class Study(summary.Printable):
 
     def __post_init__(self) -> None:
         if self.failed > 0.01 * len(self._counted):
-            warn(f"{self._headline()}. The statistics leave the failures out, and may be biased by that.")
+            warn(
+                f"{self._headline()}. The statistics leave the failures out, and may be biased by "
+                "that."
+            )
 
     @property
     def truth(self) -> dict[str, Any]:
@@ -85,13 +89,21 @@ class Study(summary.Printable):
 
     @property
     def bound(self) -> dict[str, Any]:
-        """The Cramér-Rao bound: the least variance of an unbiased estimator. NaN for a bootstrap."""
+        """The Cramér-Rao bound: the least variance of an unbiased estimator.
+
+        NaN for a bootstrap.
+        """
         return self._tree(self._bound)
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw each parameter's estimates and pulls, on axes (parameters, 2). Returns the figure."""
+        """Draw each parameter's estimates and pulls, on axes (parameters, 2).
+
+        Returns the figure.
+        """
         values = self._truth + self._deviations[self._counted]
-        return studies.draw(ax, self._problem.layout.names, self._truth, values, self._pulls, self._bound)
+        return studies.draw(
+            ax, self._problem.layout.names, self._truth, values, self._pulls, self._bound
+        )
 
     @functools.cached_property
     def _counted(self) -> np.ndarray:
@@ -136,16 +148,33 @@ class Study(summary.Printable):
 
     def _headline(self) -> str:
         codes, counts = np.unique(self._estimates.solution.status, return_counts=True)
-        tally = ", ".join(f"{count:,} {Status(code)}" for code, count in zip(codes.tolist(), counts, strict=True))
-        return f"{len(self._counted):,} {'toys' if self._simulated else 'resamples'}, {self.failed:,} failed ({tally})"
+        tally = ", ".join(
+            f"{count:,} {Status(code)}" for code, count in zip(codes.tolist(), counts, strict=True)
+        )
+        return (
+            f"{len(self._counted):,} {'toys' if self._simulated else 'resamples'}, "
+            f"{self.failed:,} failed ({tally})"
+        )
 
     def _summary(self) -> summary.Summary:
         bias, pull = self._mean(self._deviations), self._mean(self._pulls)
         variance = self._mean((self._deviations - bias) ** 2)
-        return summary.Summary(self._headline(), "", [], studies.table(
-            self._problem.layout.names, self._truth, bias, variance, self._bound, pull,
-            np.sqrt(self._mean((self._pulls - pull) ** 2)), self._coverage, len(self._counted) - self.failed,
-        ))  # fmt: skip
+        return summary.Summary(
+            self._headline(),
+            "",
+            [],
+            studies.table(
+                self._problem.layout.names,
+                self._truth,
+                bias,
+                variance,
+                self._bound,
+                pull,
+                np.sqrt(self._mean((self._pulls - pull) ** 2)),
+                self._coverage,
+                len(self._counted) - self.failed,
+            ),
+        )
 
 
 def _expected(surface: Surface, x: jax.Array, scales: jax.Array) -> jax.Array:

@@ -11,8 +11,15 @@ MOST_FUSED = 24
 MOST_FUSED_WHEN_MIXING = 6
 
 _KEEPING_ALL = {
-    "broadcast_in_dim", "concatenate", "dot_general", "reduce_sum", "reshape", "squeeze", "stack", "transpose",
-}  # fmt: skip
+    "broadcast_in_dim",
+    "concatenate",
+    "dot_general",
+    "reduce_sum",
+    "reshape",
+    "squeeze",
+    "stack",
+    "transpose",
+}
 _SPREADING = (
     _KEEPING_ALL
     | SUMS

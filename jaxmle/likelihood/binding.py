@@ -86,7 +86,8 @@ class Signature:
             if parameter.default is parameter.empty and name not in supplied:
                 spare = [n for n in supplied if n not in self.named]
                 raise ValueError(
-                    f"The {self.role}'s argument {name!r} is not in {sources}.{suggestion(name, spare, 'Is {} meant for it?')}"
+                    f"The {self.role}'s argument {name!r} is not in "
+                    f"{sources}.{suggestion(name, spare, 'Is {} meant for it?')}"
                 )
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
@@ -146,7 +147,8 @@ def column(name: str, value: Any) -> Argument:
     for entry in argument.entries:
         if entry.value.size == 0:
             raise ValueError(
-                f"`data` entry {entry.label!r} is empty (shape {entry.value.shape}); there is nothing to fit."
+                f"`data` entry {entry.label!r} is empty (shape {entry.value.shape}); there is "
+                "nothing to fit."
             )
     return argument
 
@@ -157,7 +159,8 @@ def mapping(value: Any, source: str) -> dict[Any, Any]:
         return {}
     if not hasattr(value, "keys"):
         raise TypeError(
-            f"`{source}` must be a dict keyed by the model's argument names; got {type(value).__name__}."
+            f"`{source}` must be a dict keyed by the model's argument names; got "
+            f"{type(value).__name__}."
         )
     return dict(value)
 
@@ -200,7 +203,10 @@ def _flatten(name: str, value: Any, source: str, is_leaf: Callable[[Any], bool])
         array = numeric(leaf.values if per_fit else leaf, f"`{source}` entry {label!r}")
         if per_fit and np.ndim(array) == 0:
             raise ValueError(
-                f"jm.each needs one value per fit, but `{source}` entry {label!r} is a single number."
+                f"jm.each needs one value per fit, but `{source}` entry {label!r} is a single "
+                "number."
             )
         entries.append(Entry(label, array, per_fit))
-    return Argument(name, Skeleton(structure, tuple(others)) if others else structure, tuple(entries))
+    return Argument(
+        name, Skeleton(structure, tuple(others)) if others else structure, tuple(entries)
+    )

@@ -83,7 +83,8 @@ def check_box(layout: Layout, start: Numeric, lower: Numeric, upper: Numeric) ->
         ),
         (
             (start < lower) | (start > upper),
-            "The start of {name}, {start:g}, is outside its bounds ({lower:g}, {upper:g}). Start inside them.",
+            "The start of {name}, {start:g}, is outside its bounds ({lower:g}, {upper:g}). Start "
+            "inside them.",
         ),
         # In a batch, such a start fails its own fit only.
         (
@@ -111,18 +112,20 @@ def _pairs(bounds: Mapping[Any, Any], prefix: str | None = None) -> list[tuple[s
             both = numeric(value.values, f"`bounds` entry {name!r}")
             if both.ndim < 2 or both.shape[1] != 2:
                 raise ValueError(
-                    f"`bounds` entry {name!r} needs a (lower, upper) row per fit; got shape {both.shape}."
+                    f"`bounds` entry {name!r} needs a (lower, upper) row per fit; got shape "
+                    f"{both.shape}."
                 )
             pairs.append((name, (Each(both[:, 0]), Each(both[:, 1]))))
         elif value is not None:
             if not isinstance(value, tuple | list | np.ndarray | jax.Array) or len(value) != 2:
                 raise ValueError(
-                    f"`bounds` entry {name!r} must be a pair (lower, upper), with None for no bound; got {value!r}."
+                    f"`bounds` entry {name!r} must be a pair (lower, upper), with None for no "
+                    f"bound; got {value!r}."
                 )
             if isinstance(value, list) and all(isinstance(item, tuple) for item in value):
                 raise ValueError(
-                    f"`bounds` entry {name!r} must be one pair (lower, upper), whose ends may be arrays. "
-                    f"To bound one element, name it: {{'{name}[0]': (lower, upper)}}."
+                    f"`bounds` entry {name!r} must be one pair (lower, upper), whose ends may be "
+                    f"arrays. To bound one element, name it: {{'{name}[0]': (lower, upper)}}."
                 )
             pairs.append((name, value))
     return pairs
@@ -135,7 +138,8 @@ def _spread(end: Any, count: int, name: str) -> list[Any]:
     leaves = jax.tree.leaves(end, is_leaf=lambda node: node is None or isinstance(node, list))
     if len(leaves) not in (1, count):
         raise ValueError(
-            f"`bounds` entry {name!r} has {len(leaves)} arrays in one end, but the parameter has {count}."
+            f"`bounds` entry {name!r} has {len(leaves)} arrays in one end, but the parameter has "
+            f"{count}."
         )
     return leaves * (count // len(leaves))
 

@@ -22,7 +22,8 @@ def check_size(count: int) -> None:
     if count > MOST_PARAMETERS:
         raise ValueError(
             f"`start` has {count:,} free parameters, and the limit for a dense Hessian is "
-            f"{MOST_PARAMETERS:,}. Use fit_batch for independent fits, or jm.log_likelihood with an optimiser."
+            f"{MOST_PARAMETERS:,}. Use fit_batch for independent fits, or jm.log_likelihood with "
+            "an optimiser."
         )
 
 
@@ -50,9 +51,10 @@ def check_shapes(likelihood: Likelihood) -> None:
         vectors = [repr(slot.label) for slot in slots if slot.shape == (n,)]
         if columns and (n,) in given:
             raise ValueError(
-                f"{columns[0][0].upper()}{columns[0][1:]} has shape ({n}, 1) and {(vectors or ['another array'])[0]} has "
-                f"shape ({n},), so they broadcast to ({n}, {n}) and pair every row with every other. "
-                "Flatten the column with .ravel()."
+                f"{columns[0][0].upper()}{columns[0][1:]} has shape ({n}, 1) and "
+                f"{(vectors or ['another array'])[0]} has shape ({n},), so they broadcast to "
+                f"({n}, {n}) and pair every row with every other. Flatten the column with "
+                ".ravel()."
             )
 
 
@@ -81,9 +83,9 @@ def check_values(likelihood: Likelihood, inputs: Sequence[Any], shared: Sequence
             if (low > -np.inf and values.min() < low) or (high < np.inf and values.max() > high):
                 at = _first((values < low) | (values > high))
                 raise ValueError(
-                    f"`data` entry {slots[i].label!r} has {family.outside_support}, such as {values[at]:g} at "
-                    f"{_position(at)}, which its distribution cannot produce. Fit the raw values, with any "
-                    "background in the model."
+                    f"`data` entry {slots[i].label!r} has {family.outside_support}, such as "
+                    f"{values[at]:g} at {_position(at)}, which its distribution cannot produce. "
+                    "Fit the raw values, with any background in the model."
                 )
 
 
@@ -91,11 +93,7 @@ def check_indices(likelihood: Likelihood, inputs: Sequence[Any]) -> None:
     """JAX clamps an index that is out of range, so labels counted from 1 would fit in silence."""
     program = likelihood.program
     for i, slot in enumerate(likelihood.traced.slots):
-        if (
-            slot.form != Form.NATIVE
-            or slot.dtype.kind != "i"
-            or not is_readable(inputs[i])
-        ):
+        if slot.form != Form.NATIVE or slot.dtype.kind != "i" or not is_readable(inputs[i]):
             continue
         for length in _indexed_lengths(likelihood, program.inputs[i]):
             values = np.asarray(inputs[i])
@@ -159,13 +157,17 @@ def explain_start(likelihood: Likelihood, inputs: Sequence[Any], start: Any) -> 
         if missing:
             cure = f"`data` entry {missing[0]!r} has NaN or missing values: drop those rows."
         elif rows[at] == -np.inf and any(value < 0 for value in row.values()) and not bad.all():
-            cure = "If the negative value is a count, it is impossible; otherwise choose a `start` that allows it."
+            cure = (
+                "If the negative value is a count, it is impossible; otherwise choose a `start` "
+                "that allows it."
+            )
         else:
             cure = "Choose a `start` at which every observation is possible, or correct the data."
         others = f", like {bad.sum() - 1:,} more" if bad.sum() > 1 else ""
         return ValueError(f"W is not finite at the start: {where} gives {rows[at]}{others}. {cure}")
     return ValueError(
-        "W is not finite at the start: the sum of the log-densities overflows. Choose a nearer `start`."
+        "W is not finite at the start: the sum of the log-densities overflows. Choose a nearer "
+        "`start`."
     )
 
 
@@ -173,8 +175,9 @@ def _refuse_missing(slot: Slot, values: np.ndarray, source: str) -> None:
     if values.size and np.isnan(values.min()):
         missing = np.isnan(values)
         raise ValueError(
-            f"`{source}` entry {slot.label!r} has NaN, missing or masked values ({missing.sum():,} of "
-            f"{values.size:,}, the first at {_position(_first(missing))}). Drop those rows, or fill them in."
+            f"`{source}` entry {slot.label!r} has NaN, missing or masked values "
+            f"({missing.sum():,} of {values.size:,}, the first at {_position(_first(missing))}). "
+            "Drop those rows, or fill them in."
         )
 
 

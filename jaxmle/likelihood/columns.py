@@ -51,7 +51,10 @@ def column_names(data: Any) -> list[Any]:
 
 
 def numeric(value: Any, what: str) -> Numeric:
-    """`value` as an array of numbers, with NaN for whatever is missing. Nothing is copied needlessly."""
+    """`value` as an array of numbers, with NaN for whatever is missing.
+
+    Nothing is copied needlessly.
+    """
     if isinstance(value, jax.Array) or (
         type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biuf"
     ):

@@ -23,7 +23,7 @@ def on_shape(op: Op, kinds: Sequence[Any], shape: tuple[int, ...], vectorise: bo
     if op.name == "broadcast_in_dim":
         return lambda x: [jnp.broadcast_to(x, shape)]
     if op.name != "custom_jvp_call":
-        return op
+        return op.__call__
 
     def repeat(function: Function, kinds: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
         arguments = [jnp.broadcast_to(a, shape) if a.ndim else a for a in arguments]
@@ -31,7 +31,12 @@ def on_shape(op: Op, kinds: Sequence[Any], shape: tuple[int, ...], vectorise: bo
 
     @jax.custom_jvp
     def call(*arguments: Any) -> list[Any]:
-        return _run(op.params["call_jaxpr"], [jnp.broadcast_to(a, shape) for a in arguments], shape, vectorise)
+        return _run(
+            op.params["call_jaxpr"],
+            [jnp.broadcast_to(a, shape) for a in arguments],
+            shape,
+            vectorise,
+        )
 
     @functools.partial(call.defjvp, symbolic_zeros=True)
     def rule(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
@@ -50,11 +55,14 @@ def on_shape(op: Op, kinds: Sequence[Any], shape: tuple[int, ...], vectorise: bo
     return call
 
 
-def _run(closed: Any, arguments: Sequence[Any], shape: tuple[int, ...], vectorise: bool) -> list[Any]:
+def _run(
+    closed: Any, arguments: Sequence[Any], shape: tuple[int, ...], vectorise: bool
+) -> list[Any]:
     values = dict(zip(closed.jaxpr.invars, arguments, strict=True))
 
     def read(atom: Any) -> Any:
-        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom]
+        kind = atom.aval
+        return np.asarray(atom.val, kind.dtype) if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in closed.jaxpr.eqns:
         op, inputs = Op(eqn.primitive, eqn.params, (), (), False), list(map(read, eqn.invars))

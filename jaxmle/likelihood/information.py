@@ -26,7 +26,9 @@ def expected_value(surface: Surface, truth: Array, x: Array) -> Array:
     return functools.reduce(jnp.add, (of(t) for t in surface.likelihood.terms if t.observations))
 
 
-def expected_term(source: Distribution, other: Distribution, value: Array, factor: Array | None) -> Array:
+def expected_term(
+    source: Distribution, other: Distribution, value: Array, factor: Array | None
+) -> Array:
     expected = source.expected_log_prob(other, value)
     if factor is None or not source.has_fixed_size:
         return expected.sum()
@@ -41,7 +43,9 @@ def expected(surface: Surface, x: Array, basis: Array) -> Array:
 
     # The mixed derivative is the mean square of the score, which a kink does not spoil.
     def score(truth: Array) -> Array:
-        return derivatives.jacobian(lambda z: expected_value(surface, x + basis @ truth, x + basis @ z), origin)
+        return derivatives.jacobian(
+            lambda z: expected_value(surface, x + basis @ truth, x + basis @ z), origin
+        )
 
     matrix = derivatives.jacobian(score, origin)
     return (matrix + matrix.T) / 2
@@ -53,7 +57,9 @@ def spread(surface: Surface, x: Array, basis: Array) -> Array:
     return from_rows + of_constraints(surface, x, basis)
 
 
-def sum_of_scores(surface: Surface, x: Array, basis: Array, function: Callable[[Array], Array]) -> Array:
+def sum_of_scores(
+    surface: Surface, x: Array, basis: Array, function: Callable[[Array], Array]
+) -> Array:
     """The sum of a function of the observations' scores, which it gets as the rows of a matrix."""
     likelihood, origin = surface.likelihood, jnp.zeros_like(x)
 
@@ -78,7 +84,9 @@ def of_terms(surface: Surface, x: Array, basis: Array, chosen: Callable[[Term], 
     """The observed information of some terms."""
     if not any(map(chosen, surface.likelihood.terms)):
         return jnp.zeros_like(basis)
-    return surface.expand_general(lambda z: x + basis @ z, jnp.zeros_like(x), True, chosen).curvature
+    return surface.expand_general(
+        lambda z: x + basis @ z, jnp.zeros_like(x), True, chosen
+    ).curvature
 
 
 def _units(part: Part, term: Term, values: Values) -> Array:

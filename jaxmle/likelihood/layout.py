@@ -50,7 +50,9 @@ class Layout:
     def position(self, name: str) -> int:
         first, *others = self.positions(name)
         if others:
-            raise ValueError(f"{name!r} has several elements; name one, such as {self.names[first]!r}.")
+            raise ValueError(
+                f"{name!r} has several elements; name one, such as {self.names[first]!r}."
+            )
         return first
 
     def spans(self) -> Iterator[tuple[Slot, Sequence[int], slice]]:

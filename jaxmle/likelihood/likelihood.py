@@ -41,12 +41,16 @@ class Likelihood:
         self.reorderable = self.fused and all(map(is_reorderable, program.needed(outputs)))
         # Expected information steadies the early steps of a mean. With a free scale it does
         # harm: while the scale is far off, its gains hide wild steps of the other parameters.
-        self.steadied = 1 == max(len(active.intersection(_differentiated([t])) - {t.rows}) for t in self.terms)
+        self.steadied = (
+            max(len(active.intersection(_differentiated([t])) - {t.rows}) for t in self.terms) == 1
+        )
 
         self.program, self.parts, stored = program, [Part(list(self.terms), {})], set()
         if for_one_cpu:
             elements = FUSED_BLOCK if self.fused else max(GENERAL_BLOCK // max(size, 1), 64)
-            summation = Summation(program, self.terms, self.sources, elements, 2 * size or 1, self.fused)
+            summation = Summation(
+                program, self.terms, self.sources, elements, 2 * size or 1, self.fused
+            )
             self.program, self.parts, stored = summation.program, summation.parts, summation.stored
         summed = [term for part in self.parts for term in part.terms]
         self.active = analysis.active_variables(self.program, self.sources, _differentiated(summed))
@@ -124,7 +128,9 @@ class Likelihood:
     def prepare(self, inputs: Sequence[Any]) -> Values:
         """What stays the same throughout one fit."""
         known = self.known(inputs)
-        known |= zip(self.kept, self.program.run(known, self.kept) if self.kept else [], strict=True)
+        known |= zip(
+            self.kept, self.program.run(known, self.kept) if self.kept else [], strict=True
+        )
         # A NaN that is only compared, as in `group == 2`, would otherwise pass for a number.
         gaps = [jnp.isnan(inputs[i]).any() for i in self._compared]
         known[MISSING] = (

@@ -49,9 +49,12 @@ def _convolution(op: Op, signal: Array, kernel: Array) -> Array:
     plain = steps == (1, 1, 1) and params["dimension_numbers"] == ((0, 1, 2),) * 3
     if plain and kernel.size == size <= LONGEST_SUMMED:
         # A short one is also much faster as a sum of shifted copies.
-        padded = lax.pad(signal, jnp.zeros((), signal.dtype), [(0, 0, 0), (0, 0, 0), (*params["padding"][0], 0)])
+        ((before, after),), zero = params["padding"], jnp.zeros((), signal.dtype)
+        padded = lax.pad(signal, zero, [(0, 0, 0), (0, 0, 0), (before, after, 0)])
         count = padded.shape[-1] - size + 1
-        return functools.reduce(jnp.add, (padded[..., i : i + count] * kernel[0, 0, i] for i in range(size)))
+        return functools.reduce(
+            jnp.add, (padded[..., i : i + count] * kernel[0, 0, i] for i in range(size))
+        )
     finite = [jnp.isfinite(array) for array in (signal, kernel)]
     (result,) = op(jnp.where(finite[0], signal, 0), jnp.where(finite[1], kernel, 0))
     (spoilt,) = op((~finite[0]).astype(signal.dtype), jnp.ones_like(kernel))

@@ -16,9 +16,9 @@ COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "no
 ELEMENTWISE = SUMS | COMPARISONS | {
     "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bessel_i0e", "bessel_i1e",
     "cbrt", "ceil", "clamp", "convert_element_type", "copy", "cos", "cosh", "digamma", "div", "erf",
-    "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "igamma", "igammac", "integer_pow", "lgamma",
-    "log", "log1p", "logistic", "max", "min", "mul", "polygamma", "pow", "rem", "round", "rsqrt",
-    "select_n", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "tan", "tanh",
+    "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "igamma", "igammac", "integer_pow",
+    "lgamma", "log", "log1p", "logistic", "max", "min", "mul", "polygamma", "pow", "rem", "round",
+    "rsqrt", "select_n", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "tan", "tanh",
 }  # fmt: skip
 
 
@@ -41,16 +41,9 @@ REARRANGING: dict[str, Callable[[np.ndarray, Mapping[str, Any]], list[np.ndarray
 
 # These are linear in their real arguments, but XLA gives each use a loop of its own.
 MIXING = {
-    "concatenate",
-    "cumsum",
-    "dynamic_slice",
-    "gather",
-    "pad",
-    "reduce_sum",
-    "rev",
-    "stack",
+    "concatenate", "cumsum", "dynamic_slice", "gather", "pad", "reduce_sum", "rev", "stack",
     "transpose",
-}
+}  # fmt: skip
 
 LINEAR = (
     SUMS
@@ -70,9 +63,10 @@ CHEAP = (
 # These are as accurate when XLA may reorder arithmetic; the tests check each. Others are not:
 # an arctangent loses its sign.
 REORDERABLE = LINEAR | COMPARISONS | {
-    "abs", "cos", "cosh", "digamma", "div", "erf", "erfc", "exp", "expm1", "integer_pow", "iota", "lgamma",
-    "log", "log1p", "logistic", "max", "min", "mul", "pow", "reduce_max", "reduce_or", "rsqrt", "sin", "sinh",
-    "sqrt", "square", "stop_gradient", "tanh", "round", "floor", "ceil", "sign", "clamp",
+    "abs", "ceil", "clamp", "cos", "cosh", "digamma", "div", "erf", "erfc", "exp", "expm1", "floor",
+    "integer_pow", "iota", "lgamma", "log", "log1p", "logistic", "max", "min", "mul", "pow",
+    "reduce_max", "reduce_or", "round", "rsqrt", "sign", "sin", "sinh", "sqrt", "square",
+    "stop_gradient", "tanh",
 }  # fmt: skip
 
 _FACTORISING = {"fft", "ffi_call"} | {
@@ -96,7 +90,9 @@ def is_factorising(op: Op) -> bool:
         if isinstance(value, tuple | list):
             return any(map(holds, value))
         equations = getattr(getattr(value, "jaxpr", value), "eqns", ())
-        return any(e.primitive.name in _FACTORISING or holds(list(e.params.values())) for e in equations)
+        return any(
+            e.primitive.name in _FACTORISING or holds(list(e.params.values())) for e in equations
+        )
 
     return op.name in _FACTORISING or holds(list(op.params.values()))
 

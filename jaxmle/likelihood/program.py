@@ -145,9 +145,7 @@ class Builder:
         if mend and self.mend and (replacement := self.mend(self.program, op)):
             function, inputs = replacement
             shapes = tuple((types[v].shape, types[v].dtype) for v in inputs)
-            return self.inline(
-                _traced(function, shapes, jax.enable_x64.value), inputs, mend=False
-            )
+            return self.inline(_traced(function, shapes, jax.enable_x64.value), inputs, mend=False)
         op = op._replace(outputs=tuple(map(self.new_variable, kinds)))
         self.program.ops.append(op)
         self.program.producers.update(dict.fromkeys(op.outputs, op))

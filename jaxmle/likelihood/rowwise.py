@@ -121,4 +121,6 @@ def allows_padding(program: Program, rows: int, sources: Collection[int]) -> boo
     reached = program.downstream(sources)
     _, ends, whole = trace_rows(program, [rows], lambda op: False)
     counters = {op.outputs[0] for op in program.ops if op.name == "iota"}
-    return reached.isdisjoint(whole) and all((v in sources and axis == 0) or v in counters for v, axis in ends)
+    return reached.isdisjoint(whole) and all(
+        (v in sources and axis == 0) or v in counters for v, axis in ends
+    )

@@ -80,12 +80,14 @@ class Summation:
         copies = {end: self._cut(*end, block) for end in sorted(ends)}
         cuts = {copy: end for end, copy in copies.items()}
         for op, axis, axes in steps:
-            inputs = [v if a is None else copies[v, a] for v, a in zip(op.inputs, axes, strict=True)]
+            inputs = [
+                v if a is None else copies[v, a] for v, a in zip(op.inputs, axes, strict=True)
+            ]
             shape = _resized(program.shape(op.outputs[0]), axis, block)
             function = (
                 on_shape(op, program.shapes(op.inputs), shape, vectorise=False)
                 if is_repeatable(op)
-                else rowwise.with_rows(op, axis, block)
+                else rowwise.with_rows(op, axis, block).__call__
             )
             results = self.builder.apply(function, inputs)
             copies.update(zip([(v, axis) for v in op.outputs], results, strict=True))
@@ -94,7 +96,9 @@ class Summation:
 
     def _cut(self, variable: int, axis: int, block: int) -> int:
         shape = _resized(self.program.shape(variable), axis, block)
-        return self.builder.new_variable(jax.ShapeDtypeStruct(shape, self.program.types[variable].dtype))
+        return self.builder.new_variable(
+            jax.ShapeDtypeStruct(shape, self.program.types[variable].dtype)
+        )
 
     def _flattened(self, term: Term) -> Term:
         program, apply = self.program, self.builder.apply

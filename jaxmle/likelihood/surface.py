@@ -34,7 +34,9 @@ class Surface:
     def evaluate(self, x: Array, variables: Sequence[int], block: Values | None = None) -> Values:
         """Some variables of the program, and all that was known before."""
         known = self._known(x) | (block or {})
-        return known | dict(zip(variables, self.likelihood.program.run(known, variables), strict=True))
+        return known | dict(
+            zip(variables, self.likelihood.program.run(known, variables), strict=True)
+        )
 
     def observed(self, x: Array, term: Term) -> tuple[Array, Distribution]:
         """What a term from `observe` was given."""
@@ -187,7 +189,9 @@ def _sum_rows(
             for key in second | expected
         }
     summands = {"value": rows} | first | second
-    arrays = counted(part, term, values, [jnp.broadcast_to(a, rows.shape) for a in summands.values()])
+    arrays = counted(
+        part, term, values, [jnp.broadcast_to(a, rows.shape) for a in summands.values()]
+    )
     return dict(zip(summands, _sum_together(arrays), strict=True))
 
 
@@ -215,7 +219,9 @@ def _stand_in(term: Term, values: Values, exact: Array | bool) -> Array:
 
 
 def is_differenced(likelihood: Likelihood) -> bool:
-    """Whether the model allows no second derivative, so that its curvature comes from differences."""
+    """Whether the model allows no second derivative, so that its curvature comes from
+    differences.
+    """
     found: list[bool] = []
 
     def attempt(inputs: list[Array], x: Array) -> None:

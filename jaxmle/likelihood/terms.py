@@ -73,7 +73,9 @@ def observe(value: Any, distribution: Any) -> Observed:
     return Observed(as_float(value), distribution)
 
 
-def observe_xy(x: Any, y: Any, curve: Callable[[Array], Any], x_error: Any, y_error: Any) -> Observed:
+def observe_xy(
+    x: Any, y: Any, curve: Callable[[Array], Any], x_error: Any, y_error: Any
+) -> Observed:
     """A term for points with known normal errors in both coordinates.
 
     The true x of each point is maximised out. For a straight line this is York's regression.
@@ -86,7 +88,9 @@ def observe_xy(x: Any, y: Any, curve: Callable[[Array], Any], x_error: Any, y_er
         y_error: That of y.
     """
     if not callable(curve):
-        raise TypeError("`curve` must be a function of x, such as lambda x: a + b * x, and not its values.")
+        raise TypeError(
+            "`curve` must be a function of x, such as lambda x: a + b * x, and not its values."
+        )
     points = jnp.stack(jnp.broadcast_arrays(as_float(x), as_float(y)), axis=-1)
     return Observed(points, AroundCurve(curve, x_error, y_error, points.shape[:-1]))
 
@@ -111,8 +115,8 @@ def _checked(name: object, term: Any) -> Observed | Array:
         )
     if not isinstance(term, int | float) and not hasattr(term, "dtype"):
         raise TypeError(
-            f"The model returned {'None' if term is None else f'a {type(term).__name__}'}{where}; it "
-            "must return an array of log-densities, jm.observe(...), or a dict of those."
+            f"The model returned {'None' if term is None else f'a {type(term).__name__}'}{where}; "
+            "it must return an array of log-densities, jm.observe(...), or a dict of those."
         )
     if jnp.result_type(term).kind in "bc":
         raise TypeError(

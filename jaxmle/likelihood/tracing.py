@@ -42,7 +42,10 @@ class Slot(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """A model without its numbers. The inputs are parameters, then data, then closed-over arrays."""
+    """A model without its numbers.
+
+    The inputs are parameters, then data, then closed-over arrays.
+    """
 
     program: Program = dataclasses.field(compare=False)
     key: Hashable
@@ -82,7 +85,10 @@ def trace(
     outputs = jax.tree.unflatten(jax.tree.structure(returned), builder.inline(closed, inputs))
     program = builder.program
     terms = tuple(
-        term for part in outputs for name, parts in part.items() for term in _terms(program, name, parts)
+        term
+        for part in outputs
+        for name, parts in part.items()
+        for term in _terms(program, name, parts)
     )
     terms = weighted(builder, terms, {slot.label: v for slot, v in zip(slots, inputs, strict=True)})
     # Equal log-densities mean equal distributions, whatever functions their families hold.
@@ -97,7 +103,9 @@ def trace(
 def ignores_length(
     model: Signature, arguments: Sequence[Argument], slots: Sequence[Slot], ragged: Collection[str]
 ) -> bool:
-    """Whether the model traces with an unknown length for the `ragged` labels, and never uses it."""
+    """Whether the model traces with an unknown length for the `ragged` labels, and never
+    uses it.
+    """
     (length,) = jax.export.symbolic_shape("n", constraints=["n >= 1"])
 
     def unknown(entry: Entry) -> Entry:
@@ -130,7 +138,11 @@ def _loosest(entry: Entry) -> Form:
     if entry.value.dtype.kind not in "biu":
         # Labels often arrive as floats, from a text file or from a column that once had gaps.
         whole = entry.value.dtype.kind == "f" and entry.shape and is_readable(entry.value)
-        return Form.NATIVE if whole and np.all(np.mod(np.nan_to_num(entry.value, nan=0.5), 1) == 0) else Form.FLOAT
+        return (
+            Form.NATIVE
+            if whole and np.all(np.mod(np.nan_to_num(entry.value, nan=0.5), 1) == 0)
+            else Form.FLOAT
+        )
     known = entry.value.ndim == 0 and not isinstance(entry.value, jax.core.Tracer)
     return Form.STATIC if known else Form.NATIVE
 
@@ -200,12 +212,14 @@ def explained(error: Exception, entries: Sequence[Entry]) -> Exception:
     if isinstance(error, errors.TracerArrayConversionError):
         clearer = TypeError(
             "The model passes one of its arguments to NumPy, SciPy or pandas, which JAX cannot "
-            "follow. Use jax.numpy and jax.scipy instead, and jnp.asarray(table)[i] to index a table."
+            "follow. Use jax.numpy and jax.scipy instead, and jnp.asarray(table)[i] to index a "
+            "table."
         )
     elif isinstance(error, errors.TracerBoolConversionError):
         clearer = TypeError(
-            "The model uses a Python `if`, `and`, `or`, `min` or `max` on a parameter or on data. Use "
-            "jnp.where(condition, a, b), &, |, jnp.minimum or jnp.maximum; keep a parameter in range with `bounds`."
+            "The model uses a Python `if`, `and`, `or`, `min` or `max` on a parameter or on "
+            "data. Use jnp.where(condition, a, b), &, |, jnp.minimum or jnp.maximum; keep a "
+            "parameter in range with `bounds`."
         )
     elif isinstance(error, errors.NonConcreteBooleanIndexError):
         clearer = TypeError(
@@ -214,16 +228,17 @@ def explained(error: Exception, entries: Sequence[Entry]) -> Exception:
         )
     elif isinstance(error, errors.ConcretizationTypeError | errors.TracerIntegerConversionError):
         clearer = TypeError(
-            "The model needs one of its arguments as a Python number (`float`, `int`, `range` or the "
-            "`math` module). Use jax.numpy instead, or make that number a constant of the model."
+            "The model needs one of its arguments as a Python number (`float`, `int`, `range` or "
+            "the `math` module). Use jax.numpy instead, or make that number a constant of the "
+            "model."
         )
     elif "shape" in text.lower() and any(
         word in text.lower() for word in ("broadcast", "contracting")
     ):
         shapes = ", ".join(f"{entry.label!r} {entry.shape}" for entry in entries if entry.shape)
         clearer = ValueError(
-            f"The model combines arrays whose lengths differ. The shapes of its arguments are {shapes}; "
-            f"those that go together must have the same length. ({text.splitlines()[0]})"
+            "The model combines arrays whose lengths differ. The shapes of its arguments are "
+            f"{shapes}; those that go together must have the same length. ({text.splitlines()[0]})"
         )
     else:
         return error

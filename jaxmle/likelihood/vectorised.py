@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxmle.distributions.special import polynomial
 from jaxmle.likelihood.program import Op
 
 
@@ -23,7 +24,7 @@ def vector_log(x: Array) -> Array:
     exponent = (bits - np.float64(math.sqrt(0.5)).view(np.int64)) >> 52
     mantissa = lax.bitcast_convert_type(bits - (exponent << 52), np.float64)
     s = (mantissa - 1) / (mantissa + 1)
-    series = functools.reduce(lambda tail, k: tail * (s * s) + 2 / k, range(19, 0, -2), 2 / 21)
+    series = polynomial(s * s, [2 / k for k in range(1, 23, 2)])
     result = exponent.astype(np.int32).astype(np.float64) * math.log(2) + s * series
     return jnp.where(x > 0, jnp.where(x < np.inf, result, x), jnp.where(x == 0, -np.inf, np.nan))
 
@@ -51,7 +52,9 @@ def vector_power(base: Array, exponent: Array) -> Array:
 def _vector_power_rule(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
     (base, exponent), power, parts = primals, vector_power(*primals), []
     if not isinstance(tangents[0], SymbolicZero):
-        parts.append(tangents[0] * (exponent * vector_power(base, jnp.where(exponent == 0, 1, exponent) - 1)))
+        parts.append(
+            tangents[0] * (exponent * vector_power(base, jnp.where(exponent == 0, 1, exponent) - 1))
+        )
     if not isinstance(tangents[1], SymbolicZero):
         parts.append(tangents[1] * (power * vector_log(jnp.where(base == 0, 1, base))))
     return power, functools.reduce(jnp.add, parts)

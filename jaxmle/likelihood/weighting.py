@@ -15,10 +15,14 @@ from jaxmle.likelihood.program import Builder, Program
 from jaxmle.likelihood.terms import Term
 
 
-def weighted(builder: Builder, terms: Sequence[Term], inputs: Mapping[str, int]) -> tuple[Term, ...]:
+def weighted(
+    builder: Builder, terms: Sequence[Term], inputs: Mapping[str, int]
+) -> tuple[Term, ...]:
     """`inputs` are the variables of the arguments, by label."""
     program = builder.program
-    weights, frequencies = (_assign(program, terms, inputs, kind) for kind in (WEIGHTS, FREQUENCIES))
+    weights, frequencies = (
+        _assign(program, terms, inputs, kind) for kind in (WEIGHTS, FREQUENCIES)
+    )
 
     def attach(term: Term) -> Term:
         shape = program.shape(term.rows)

@@ -43,18 +43,39 @@ def diagnose(point: Polished, rays: Survey, end: Maximum, origin: Array, box: Bo
         (broken.any(), Status.NOT_FINITE, Cause.DERIVATIVE, broken, unknown),
         (pole, Status.NO_MAXIMUM, Cause.POLE, towards_pole, unknown),
         (unresolved, Status.STALLED, Cause.PRECISION, coarse, unknown),
-        (jnp.any(rays.runaway != 0), Status.NO_MAXIMUM, Cause.PLAIN, _tidy(rays.runaway, point), unknown),
+        (
+            jnp.any(rays.runaway != 0),
+            Status.NO_MAXIMUM,
+            Cause.PLAIN,
+            _tidy(rays.runaway, point),
+            unknown,
+        ),
         (solid & bounded, Status.AT_BOUND, Cause.PLAIN, nothing, point.covariance),
         (solid, Status.CONVERGED, Cause.PLAIN, nothing, point.covariance),
-        (rays.cliff.any(), Status.NOT_SMOOTH, Cause.EDGE, rays.rough, _blank(smooth_covariance, rays.rough)),
-        (rays.rough.any(), Status.NOT_SMOOTH, Cause.PLAIN, rays.rough, _blank(smooth_covariance, rays.rough)),
+        (
+            rays.cliff.any(),
+            Status.NOT_SMOOTH,
+            Cause.EDGE,
+            rays.rough,
+            _blank(smooth_covariance, rays.rough),
+        ),
+        (
+            rays.rough.any(),
+            Status.NOT_SMOOTH,
+            Cause.PLAIN,
+            rays.rough,
+            _blank(smooth_covariance, rays.rough),
+        ),
         (
             point.stationary & (end.status != Status.MAX_STEPS),
-            Status.NOT_IDENTIFIED, Cause.PLAIN, flat, _blank(point.covariance, flat != 0),
+            Status.NOT_IDENTIFIED,
+            Cause.PLAIN,
+            flat,
+            _blank(point.covariance, flat != 0),
         ),
         (end.status == Status.MAX_STEPS, Status.MAX_STEPS, Cause.PLAIN, end.direction, unknown),
         (jnp.ones((), bool), Status.STALLED, Cause.PLAIN, _steepest(point), unknown),
-    ]  # fmt: skip
+    ]
     applies, statuses, causes, directions, covariances = zip(*findings, strict=True)
     first = jnp.argmax(jnp.stack(applies))
     return Maximum(

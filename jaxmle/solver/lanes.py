@@ -83,7 +83,9 @@ def _sweep(matrix: Array) -> tuple[Array, Array]:
     start = matrix, jnp.zeros(matrix.shape[2:], matrix.dtype)
     # Written out, the steps vectorise across lanes; as a loop, they compile sooner.
     if len(matrix) <= LARGEST_UNROLLED and matrix.shape[-1] > 1:
-        swept, deficit = functools.reduce(lambda state, k: eliminate(k, state), range(len(matrix)), start)
+        swept, deficit = functools.reduce(
+            lambda state, k: eliminate(k, state), range(len(matrix)), start
+        )
     else:
         swept, deficit = lax.fori_loop(np.int32(0), np.int32(len(matrix)), eliminate, start)
     return -swept, deficit

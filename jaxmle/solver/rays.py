@@ -109,7 +109,9 @@ def _directions(point: Polished, origin: Array, coordinates: Array) -> tuple[Arr
     )
 
 
-def _runaway(drops: Array, inside: Array, reach: Array, directions: Array, noise: Array, walled: Array) -> Array:
+def _runaway(
+    drops: Array, inside: Array, reach: Array, directions: Array, noise: Array, walled: Array
+) -> Array:
     """A line that falls on one side, and on the other never does."""
     behind = jnp.max(jnp.where(inside & (drops > 0), drops, 0), axis=-1)
     behind = jnp.maximum(behind, walled)[:, ::-1]

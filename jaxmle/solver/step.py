@@ -80,7 +80,13 @@ def _measure(step: Array, score: Array, curvature: Array) -> tuple[Array, Array,
 
 
 def _damp(
-    x: Array, score: Array, curvature: Array, radius: Array, box: Box, idle: Array, spare: Array | float
+    x: Array,
+    score: Array,
+    curvature: Array,
+    radius: Array,
+    box: Box,
+    idle: Array,
+    spare: Array | float,
 ) -> _Damping:
     """Solve (curvature + damping) step = score for the least damping that will do.
 
@@ -130,7 +136,9 @@ def _damp(
         tries=jnp.zeros((), np.int32),
     )
     return lax.while_loop(
-        lambda s: (s.tries == 0) | ((s.tries < MOST_DAMPINGS) & (jnp.sum(~(s.found | idle)) > spare)),
+        lambda s: (
+            (s.tries == 0) | ((s.tries < MOST_DAMPINGS) & (jnp.sum(~(s.found | idle)) > spare))
+        ),
         attempt,
         start,
     )

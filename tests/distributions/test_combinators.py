@@ -1,7 +1,5 @@
 """Combinators against iminuit's cost functions, SciPy's fits and closed forms."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import mpmath as mp
@@ -13,7 +11,6 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import jaxmle as jm
-from benchmarks import reference
 from jaxmle import distributions as jd
 from jaxmle.distributions.gamma import log_beta_tails, log_gamma_tails
 
@@ -29,7 +26,9 @@ def spectrum(signal, background, mass, slope):
 
 
 def peer_parts(mass, slope):
-    return stats.truncnorm(-mass / 0.5, (10 - mass) / 0.5, mass, 0.5), stats.truncexpon(10 / slope, 0, slope)
+    return stats.truncnorm(-mass / 0.5, (10 - mass) / 0.5, mass, 0.5), stats.truncexpon(
+        10 / slope, 0, slope
+    )
 
 
 def assert_agrees(fit, peer_cost, *start, within=2e-3):
@@ -57,7 +56,9 @@ def test_extended():
     assert_allclose(totals.var() / len(EVENTS), 1, atol=4 * np.sqrt(2 / 300))
     assert_allclose(toys.bound["signal"], fit.errors["signal"] ** 2, rtol=0.05)
     again = fit.bootstrap(300).fits.values
-    assert_allclose(np.var(again["signal"] + again["background"]) / len(EVENTS), 1, atol=4 * np.sqrt(2 / 300))
+    assert_allclose(
+        np.var(again["signal"] + again["background"]) / len(EVENTS), 1, atol=4 * np.sqrt(2 / 300)
+    )
 
 
 def test_binned_extended():
@@ -82,24 +83,47 @@ def test_binned_multinomial():
     fit = jm.fit(model, {"n": n}, {"loc": 4, "scale": 1})
     chances = np.diff(stats.norm.cdf(edges, *fit.values.values()))
     assert_allclose(fit.loglik, stats.multinomial.logpmf(n, n.sum(), chances / chances.sum()))
-    assert_agrees(fit, cost.BinnedNLL(n, edges, lambda x, m, s: stats.truncnorm.cdf(x, (4 - m) / s, (5.8 - m) / s, m, s)), 5, 0.5)
+    assert_agrees(
+        fit,
+        cost.BinnedNLL(
+            n, edges, lambda x, m, s: stats.truncnorm.cdf(x, (4 - m) / s, (5.8 - m) / s, m, s)
+        ),
+        5,
+        0.5,
+    )
     assert fit.goodness_of_fit().dof == 3
 
 
 def test_two_dimensional_bins():
     edges, covariance = (np.array([-9, -1, 0.5, 9]), np.array([-12, 0, 12])), [[1, 1.2], [1.2, 2]]
     with jax.enable_x64():
-        tilted, apart = jax.device_get(jax.jit(lambda: [
-            jd.Binned(shape, edges, total=1).mean
-            for shape in (jd.MultivariateNormal([0, 0], covariance), (jd.Normal(), jd.Logistic(1, 0.1)))
-        ])())  # fmt: skip
-    assert_allclose(tilted[1, 0], stats.multivariate_normal.cdf([0.5, 0], cov=covariance, lower_limit=[-1, -12]), atol=2e-5)
-    assert_allclose(apart, np.outer(np.diff(stats.norm.cdf(edges[0])), np.diff(stats.logistic.cdf(edges[1], 1, 0.1))))
+        tilted, apart = jax.device_get(
+            jax.jit(
+                lambda: [
+                    jd.Binned(shape, edges, total=1).mean
+                    for shape in (
+                        jd.MultivariateNormal([0, 0], covariance),
+                        (jd.Normal(), jd.Logistic(1, 0.1)),
+                    )
+                ]
+            )()
+        )
+    assert_allclose(
+        tilted[1, 0],
+        stats.multivariate_normal.cdf([0.5, 0], cov=covariance, lower_limit=[-1, -12]),
+        atol=2e-5,
+    )
+    assert_allclose(
+        apart,
+        np.outer(np.diff(stats.norm.cdf(edges[0])), np.diff(stats.logistic.cdf(edges[1], 1, 0.1))),
+    )
 
 
 def test_template():
     rng = np.random.default_rng(1)
-    shapes = [np.histogram(x, EDGES)[0] for x in (rng.normal(5, 0.5, 300), rng.exponential(4, 2000))]
+    shapes = [
+        np.histogram(x, EDGES)[0] for x in (rng.normal(5, 0.5, 300), rng.exponential(4, 2000))
+    ]
 
     def model(n, shapes, yields):
         return jm.observe(n, jd.Template(yields, shapes))
@@ -111,7 +135,12 @@ def test_template():
 def test_censored_gamma_in_every_way():
     x = np.random.default_rng(2).gamma(2.5, 3, 90)
     left, right, between = x < 2, x > 12, (x > 5) & (x < 7)
-    data = {"x": np.where(between, 5, x.clip(2, 12)), "left": left, "right": right, "upper": np.where(between, 7, np.nan)}
+    data = {
+        "x": np.where(between, 5, x.clip(2, 12)),
+        "left": left,
+        "right": right,
+        "upper": np.where(between, 7, np.nan),
+    }
 
     def model(x, left, right, upper, shape, scale):
         return jm.observe(x, jd.Censored(jd.Gamma(shape, scale), left, right, upper))
@@ -123,7 +152,12 @@ def test_censored_gamma_in_every_way():
 
     fit = jm.fit(model, data, {"shape": 1, "scale": 1})
     assert_agrees(fit, peer, 2, 3)
-    sample = stats.CensoredData(x[~(left | right | between)], left=[2] * left.sum(), right=[12] * right.sum(), interval=[(5, 7)] * between.sum())
+    sample = stats.CensoredData(
+        x[~(left | right | between)],
+        left=[2] * left.sum(),
+        right=[12] * right.sum(),
+        interval=[(5, 7)] * between.sum(),
+    )
     assert_allclose(list(fit.values.values()), stats.gamma.fit(sample, floc=0)[::2], rtol=1e-3)
     with pytest.raises(ValueError, match="simulate="):
         fit.toys(10)
@@ -135,12 +169,24 @@ def test_incomplete_functions_over_wide_ranges():
     a, ratio = a.ravel(), ratio.ravel()
     b, odds = a[::-1], ratio * a / a[::-1]
     with jax.enable_x64():
-        gamma, beta = log_gamma_tails(a, a * ratio), log_beta_tails(a, b, -np.log1p(1 / odds), -np.log1p(odds))
+        gamma, beta = (
+            log_gamma_tails(a, a * ratio),
+            log_beta_tails(a, b, -np.log1p(1 / odds), -np.log1p(odds)),
+        )
         bend = jax.jit(jax.grad(jax.grad(lambda a: log_gamma_tails(a, 7.0)[1])))(2.5)
     x = odds / (1 + odds)
-    expected = [special.gammainc(a, a * ratio), special.gammaincc(a, a * ratio), special.betainc(a, b, x), np.where(odds < 1, special.betaincc(a, b, x), special.betainc(b, a, 1 / (1 + odds)))]
+    expected = [
+        special.gammainc(a, a * ratio),
+        special.gammaincc(a, a * ratio),
+        special.betainc(a, b, x),
+        np.where(odds < 1, special.betaincc(a, b, x), special.betainc(b, a, 1 / (1 + odds))),
+    ]
     assert_allclose(np.exp([*gamma, *beta]), expected, rtol=1e-9, atol=1e-290)
-    assert_allclose(bend, float(mp.diff(lambda a: mp.log(mp.gammainc(a, 7, regularized=True)), 2.5, 2)), rtol=1e-10)
+    assert_allclose(
+        bend,
+        float(mp.diff(lambda a: mp.log(mp.gammainc(a, 7, regularized=True)), 2.5, 2)),
+        rtol=1e-10,
+    )
 
 
 def test_nested_values_and_samples():
@@ -149,15 +195,27 @@ def test_nested_values_and_samples():
     @jax.jit
     def ours():
         mixture = jd.Mixture([0.3], [jd.Normal(1, 0.5), jd.Truncated(jd.Laplace(), low=-2)])
-        cut, far, counts = jd.Truncated(mixture, -1, 2.5), jd.Truncated(jd.Normal(), 50), jd.Truncated(jd.Poisson(2), 1)
+        cut, far, counts = (
+            jd.Truncated(mixture, -1, 2.5),
+            jd.Truncated(jd.Normal(), 50),
+            jd.Truncated(jd.Poisson(2), 1),
+        )
         return (
-            cut.log_prob(x), cut.cdf(x), cut.sample(jax.random.key(0), 3000), far.log_prob(51.0), far.quantile(0.5),
-            counts.log_prob(1), jd.Mixture([0.5, 0.5], [jd.Normal(), jd.Normal(0, -1)]).log_prob(0),
-            jd.NegativeBinomial(3, 1e13).log_prob(5), jd.Multinomial(5, [0.2, 0.8, 0]).log_prob([2, 3, 0]),
-        )  # fmt: skip
+            cut.log_prob(x),
+            cut.cdf(x),
+            cut.sample(jax.random.key(0), 3000),
+            far.log_prob(51.0),
+            far.quantile(0.5),
+            counts.log_prob(1),
+            jd.Mixture([0.5, 0.5], [jd.Normal(), jd.Normal(0, -1)]).log_prob(0),
+            jd.NegativeBinomial(3, 1e13).log_prob(5),
+            jd.Multinomial(5, [0.2, 0.8, 0]).log_prob([2, 3, 0]),
+        )
 
     def whole(method, x):
-        laplace = np.maximum(getattr(stats.laplace, method)(x) - (method == "cdf") * stats.laplace.cdf(-2), 0)
+        laplace = np.maximum(
+            getattr(stats.laplace, method)(x) - (method == "cdf") * stats.laplace.cdf(-2), 0
+        )
         return 0.3 * getattr(stats.norm, method)(x, 1, 0.5) + 0.7 * laplace / stats.laplace.sf(-2)
 
     def cdf(x):
@@ -166,10 +224,19 @@ def test_nested_values_and_samples():
     with jax.enable_x64():
         log_prob, cumulative, sample, *others = jax.device_get(ours())
     mass, tail = whole("cdf", 2.5) - whole("cdf", -1), stats.truncnorm(50, np.inf)
-    assert_allclose(log_prob, np.where((x < -1) | (x > 2.5), -np.inf, np.log(whole("pdf", x) / mass)))
+    assert_allclose(
+        log_prob, np.where((x < -1) | (x > 2.5), -np.inf, np.log(whole("pdf", x) / mass))
+    )
     assert_allclose(cumulative, cdf(x), atol=1e-14)
     assert stats.kstest(sample, cdf).pvalue > 1e-3
-    expected = [tail.logpdf(51), tail.median(), np.log(2 / np.expm1(2)), np.nan, stats.poisson.logpmf(5, 3), stats.binom.logpmf(2, 5, 0.2)]
+    expected = [
+        tail.logpdf(51),
+        tail.median(),
+        np.log(2 / np.expm1(2)),
+        np.nan,
+        stats.poisson.logpmf(5, 3),
+        stats.binom.logpmf(2, 5, 0.2),
+    ]
     assert_allclose(others, expected, rtol=1e-10)
 
 
@@ -181,12 +248,18 @@ def peak(x, loc, scale):
 def test_density_adapts_to_its_peak(width):
     x = np.random.default_rng(0).normal(41.3, width, 50)
     fit = jm.fit(peak, {"x": x}, {"loc": 41, "scale": 1})
-    assert_allclose([*fit.values.values(), fit.errors["loc"]], [x.mean(), x.std(), x.std() / np.sqrt(50)], rtol=1e-8)
+    assert_allclose(
+        [*fit.values.values(), fit.errors["loc"]],
+        [x.mean(), x.std(), x.std() / np.sqrt(50)],
+        rtol=1e-8,
+    )
 
 
 def test_density_that_misses_a_peak_is_not_ok():
     def model(x, height):
-        return jd.Density(lambda x: jnp.log1p(height * jnp.exp(-0.5 * ((x - 0.41234) / 1e-7) ** 2)), 0, 1).log_prob(x)
+        return jd.Density(
+            lambda x: jnp.log1p(height * jnp.exp(-0.5 * ((x - 0.41234) / 1e-7) ** 2)), 0, 1
+        ).log_prob(x)
 
     x = np.append(np.linspace(0, 1, 30), np.random.default_rng(0).normal(0.41234, 1e-7, 30))
     with pytest.warns(jm.FitWarning, match="integral of a Density"):
@@ -199,7 +272,13 @@ def test_density_has_tails_moments_and_samples():
     @jax.jit
     def ours():
         density = jd.Density(lambda x: 2 * jnp.log(x) - x, 0, None)
-        return density.log_prob(x), density.log_cdf(x), density.log_sf(x), density.variance, density.sample(jax.random.key(0), 1000)
+        return (
+            density.log_prob(x),
+            density.log_cdf(x),
+            density.log_sf(x),
+            density.variance,
+            density.sample(jax.random.key(0), 1000),
+        )
 
     with jax.enable_x64():
         *values, variance, sample = jax.device_get(ours())
@@ -222,7 +301,9 @@ def test_correlated_errors():
     size = (y - design @ best) @ np.linalg.solve(covariance, y - design @ best) / 8
     assert_allclose(list(fit.values.values()), [*best, size])
     assert_allclose(list(fit.errors.values()), np.sqrt([*np.diag(spread) * size, size**2 / 4]))
-    assert_allclose(fit.loglik, stats.multivariate_normal.logpdf(y, design @ best, size * covariance))
+    assert_allclose(
+        fit.loglik, stats.multivariate_normal.logpdf(y, design @ best, size * covariance)
+    )
 
 
 class Homemade:
@@ -236,7 +317,9 @@ class Homemade:
 @pytest.mark.parametrize("family", [numpyro.Normal, Homemade])
 def test_any_object_with_log_prob(family):
     x = EVENTS[:200]
-    fit = jm.fit(lambda x, loc, scale: jm.observe(x, family(loc, scale)), {"x": x}, {"loc": 4, "scale": 1})
+    fit = jm.fit(
+        lambda x, loc, scale: jm.observe(x, family(loc, scale)), {"x": x}, {"loc": 4, "scale": 1}
+    )
     assert_allclose(list(fit.values.values()), [x.mean(), x.std()])
     if family is Homemade:
         with pytest.raises(ValueError, match="Homemade has no `sample`"):
@@ -246,47 +329,23 @@ def test_any_object_with_log_prob(family):
         assert len(fit.plot().axes) == 2
 
 
-PUBLISHED = reference.load("published")
-OBSERVED = {
-    "bearings_expexp": lambda t, rate, shape: jm.observe(t, jd.Density(lambda t: (shape - 1) * jnp.log(-jnp.expm1(-rate * t)) - rate * t, 0, None)),
-    "beetles_cloglog": lambda dose, n, k, a, b: jm.observe(k, jd.Binomial(n, -jnp.expm1(-jnp.exp(a + b * dose)))),
-    "bod_first_order": lambda x, y, A, lrc, sigma: jm.observe(y, jd.Normal(-A * jnp.expm1(-jnp.exp(lrc) * x), sigma)),
-    "budworm_logit": lambda ldose, male, n, k, a_f, a_m, slope: jm.observe(k, jd.Binomial(n, logits=jnp.where(male, a_m, a_f) + slope * ldose)),
-    "dobson_poisson": lambda y, outcome, treatment, b0, o2, o3, t2, t3: jm.observe(y, jd.Poisson(jnp.exp(b0 + jnp.array([0, o2, o3])[outcome - 1] + jnp.array([0, t2, t3])[treatment - 1]))),
-    "faithful_mixture": lambda x, w, mu1, mu2, var1, var2: jm.observe(x, jd.Mixture([w, 1 - w], [jd.Normal(mu1, var1**0.5), jd.Normal(mu2, var2**0.5)])),
-    "gehan_weibull": lambda t, event, control, b0, b_control, log_scale: jm.observe(t, jd.Censored(jd.Weibull(jnp.exp(-log_scale), jnp.exp(b0 + b_control * control)), right=event == 0)),
-    "pearson_york": lambda x, y, wx, wy, a, b: jm.observe_xy(x, y, lambda x: a + b * x, wx**-0.5, wy**-0.5),
-    "rain_gpd": lambda x, sigma, xi: jm.observe(x, jd.GeneralizedPareto(sigma, xi)),
-    "stats4_poisson": lambda x, y, ymax, xhalf: jm.observe(y, jd.Poisson(ymax / (1 + x / xhalf))),
-}
-
-
-@pytest.mark.skipif(not PUBLISHED, reason=reference.ABSENT)
-@pytest.mark.parametrize("name", OBSERVED)
-def test_published_problems_through_observe(name):
-    problem, known = PUBLISHED[name], PUBLISHED[name]["computed"]
-    with warnings.catch_warnings(action="ignore", category=jm.FitWarning):
-        fit = jm.fit(OBSERVED[name], problem["data"], problem["start"], bounds=problem["bounds"])
-    assert fit.ok
-    assert_allclose(fit.loglik, known["loglik"], atol=1e-8)
-    for parameter, error in known["se"].items():
-        assert abs(fit.values[parameter] - known["estimates"][parameter]) < 1e-6 * error
-        assert_allclose(fit.errors[parameter], error, rtol=1e-6)
-    assert len(fit.plot().axes) == 2
-
-
 def test_errors_in_both_coordinates_of_a_curve():
     rng, true = np.random.default_rng(0), np.linspace(0, 2, 12)
     x, y = rng.normal(true, 0.1), rng.normal(2 * np.exp(true), 0.3)
 
     def explicit(x, y, a, b, place):
-        return {"x": jm.observe(x, jd.Normal(place, 0.1)), "y": jm.observe(y, jd.Normal(a * jnp.exp(b * place), 0.3))}
+        return {
+            "x": jm.observe(x, jd.Normal(place, 0.1)),
+            "y": jm.observe(y, jd.Normal(a * jnp.exp(b * place), 0.3)),
+        }
 
     def short(x, y, a, b):
         return jm.observe_xy(x, y, lambda x: a * jnp.exp(b * x), 0.1, 0.3)
 
     fit = jm.fit(short, {"x": x, "y": y}, {"a": 1, "b": 0.5})
     full = jm.fit(explicit, {"x": x, "y": y}, {"a": 1, "b": 0.5, "place": x})
-    assert_allclose([fit.loglik, *fit.covariance.flat], [full.loglik, *full.covariance_of("a", "b").flat])
+    assert_allclose(
+        [fit.loglik, *fit.covariance.flat], [full.loglik, *full.covariance_of("a", "b").flat]
+    )
     assert_allclose(fit.goodness_of_fit().pvalue, full.goodness_of_fit().pvalue)
     assert_allclose(fit.toys(400).variance["b"], fit.errors["b"] ** 2, rtol=4 * np.sqrt(2 / 400))

@@ -87,26 +87,98 @@ class ScipyVoigt:
 FAMILIES = {
     "Normal": Row(jd.Normal, (1, 2), stats.norm(1, 2), mp.npdf, (1, -2)),
     "StudentT": Row(jd.StudentT, (4.5, 1, 2), stats.t(4.5, 1, 2), student, (-1, 1, 2)),
-    "Laplace": Row(jd.Laplace, (1, 2), stats.laplace(1, 2), lambda x, m, s: mp.exp(-abs(x - m) / s) / 2 / s, (1, -2)),
-    "Cauchy": Row(jd.Cauchy, (1, 2), stats.cauchy(1, 2), lambda x, m, s: student(x, 1, m, s), (1, -2)),
-    "Logistic": Row(jd.Logistic, (1, 2), stats.logistic(1, 2), lambda x, m, s: mp.sech((x - m) / s / 2) ** 2 / 4 / s, (1, 0)),
-    "Uniform": Row(jd.Uniform, (0, 4), stats.uniform(0, 4), lambda x, a, b: 1 / (b - a), (3, 0), False),
-    "LogNormal": Row(jd.LogNormal, (1, 0.5), stats.lognorm(0.5, 0, np.e), lambda x, m, s: mp.npdf(mp.log(x), m, s) / x, (1, -1)),
-    "Exponential": Row(jd.Exponential, (2,), stats.expon(0, 2), lambda x, s: mp.exp(-x / s) / s, (-2,)),
-    "Gamma": Row(jd.Gamma, (2.5, 3), stats.gamma(2.5, 0, 3), lambda x, a, s: (x / s) ** a * mp.exp(-x / s) / x / mp.gamma(a), (-0.5, 3)),
-    "Weibull": Row(jd.Weibull, (1.7, 3), stats.weibull_min(1.7, 0, 3), lambda x, k, s: k / x * (x / s) ** k * mp.exp(-((x / s) ** k)), (-1, 3)),
-    "Beta": Row(jd.Beta, (0.8, 3.5), stats.beta(0.8, 3.5), lambda x, a, b: x ** (a - 1) * (1 - x) ** (b - 1) / mp.beta(a, b), (-0.5, 2)),
+    "Laplace": Row(
+        jd.Laplace,
+        (1, 2),
+        stats.laplace(1, 2),
+        lambda x, m, s: mp.exp(-abs(x - m) / s) / 2 / s,
+        (1, -2),
+    ),
+    "Cauchy": Row(
+        jd.Cauchy, (1, 2), stats.cauchy(1, 2), lambda x, m, s: student(x, 1, m, s), (1, -2)
+    ),
+    "Logistic": Row(
+        jd.Logistic,
+        (1, 2),
+        stats.logistic(1, 2),
+        lambda x, m, s: mp.sech((x - m) / s / 2) ** 2 / 4 / s,
+        (1, 0),
+    ),
+    "Uniform": Row(
+        jd.Uniform, (0, 4), stats.uniform(0, 4), lambda x, a, b: 1 / (b - a), (3, 0), False
+    ),
+    "LogNormal": Row(
+        jd.LogNormal,
+        (1, 0.5),
+        stats.lognorm(0.5, 0, np.e),
+        lambda x, m, s: mp.npdf(mp.log(x), m, s) / x,
+        (1, -1),
+    ),
+    "Exponential": Row(
+        jd.Exponential, (2,), stats.expon(0, 2), lambda x, s: mp.exp(-x / s) / s, (-2,)
+    ),
+    "Gamma": Row(
+        jd.Gamma,
+        (2.5, 3),
+        stats.gamma(2.5, 0, 3),
+        lambda x, a, s: (x / s) ** a * mp.exp(-x / s) / x / mp.gamma(a),
+        (-0.5, 3),
+    ),
+    "Weibull": Row(
+        jd.Weibull,
+        (1.7, 3),
+        stats.weibull_min(1.7, 0, 3),
+        lambda x, k, s: k / x * (x / s) ** k * mp.exp(-((x / s) ** k)),
+        (-1, 3),
+    ),
+    "Beta": Row(
+        jd.Beta,
+        (0.8, 3.5),
+        stats.beta(0.8, 3.5),
+        lambda x, a, b: x ** (a - 1) * (1 - x) ** (b - 1) / mp.beta(a, b),
+        (-0.5, 2),
+    ),
     "GEV": Row(jd.GEV, (1, 2, 0.2), stats.genextreme(-0.2, 1, 2), gev, (1, -2, 0.2)),
     "GEV at 0": Row(jd.GEV, (1, 2, 0), stats.gumbel_r(1, 2), gev, (1, 0, 0)),
-    "GeneralizedPareto": Row(jd.GeneralizedPareto, (2, -0.1), stats.genpareto(-0.1, 0, 2), pareto, (-2, 0.1)),
-    "CrystalBall": Row(jd.CrystalBall, (1.2, 4.5, 1, 2), stats.crystalball(1.2, 4.5, 1, 2), crystal_ball, (1, 0.5, 1, 2)),
+    "GeneralizedPareto": Row(
+        jd.GeneralizedPareto, (2, -0.1), stats.genpareto(-0.1, 0, 2), pareto, (-2, 0.1)
+    ),
+    "CrystalBall": Row(
+        jd.CrystalBall,
+        (1.2, 4.5, 1, 2),
+        stats.crystalball(1.2, 4.5, 1, 2),
+        crystal_ball,
+        (1, 0.5, 1, 2),
+    ),
     "Voigt": Row(jd.Voigt, (1, 2, 0.7), ScipyVoigt(1, 2, 0.7), voigt, (1, 2, -0.1)),
-    "Poisson": Row(jd.Poisson, (6.5,), stats.poisson(6.5), lambda k, m: m**k * mp.exp(-m) / mp.factorial(k), (-1,)),
-    "Binomial": Row(lambda p: jd.Binomial(30, p), (0.3,), stats.binom(30, 0.3), lambda k, p: binomial(k, 30, p), (1.2,)),
-    "Binomial by logits": Row(lambda t: jd.Binomial(30, logits=t), (1,), stats.binom(30, special.expit(1)), lambda k, t: binomial(k, 30, mp.sigmoid(t)), (np.nan,)),
-    "Bernoulli": Row(jd.Bernoulli, (0.3,), stats.bernoulli(0.3), lambda k, p: binomial(k, 1, p), (-0.1,)),
-    "NegativeBinomial": Row(jd.NegativeBinomial, (6, 2), stats.nbinom(2, 0.25), negative_binomial, (6, -2)),
-}  # fmt: skip
+    "Poisson": Row(
+        jd.Poisson,
+        (6.5,),
+        stats.poisson(6.5),
+        lambda k, m: m**k * mp.exp(-m) / mp.factorial(k),
+        (-1,),
+    ),
+    "Binomial": Row(
+        lambda p: jd.Binomial(30, p),
+        (0.3,),
+        stats.binom(30, 0.3),
+        lambda k, p: binomial(k, 30, p),
+        (1.2,),
+    ),
+    "Binomial by logits": Row(
+        lambda t: jd.Binomial(30, logits=t),
+        (1,),
+        stats.binom(30, special.expit(1)),
+        lambda k, t: binomial(k, 30, mp.sigmoid(t)),
+        (np.nan,),
+    ),
+    "Bernoulli": Row(
+        jd.Bernoulli, (0.3,), stats.bernoulli(0.3), lambda k, p: binomial(k, 1, p), (-0.1,)
+    ),
+    "NegativeBinomial": Row(
+        jd.NegativeBinomial, (6, 2), stats.nbinom(2, 0.25), negative_binomial, (6, -2)
+    ),
+}
 
 
 @pytest.fixture(params=FAMILIES)
@@ -131,13 +203,22 @@ def test_values_far_into_the_tails(row):
         family = row.make(*parameters)
         values = family.log_prob(x), family.log_cdf(x), family.log_sf(x), family.cdf(x)
         moments = family.mean, family.variance
-        return values, moments, family.log_tails(jnp.array([-np.inf, np.inf])), row.make(*invalid).log_prob(x)
+        return (
+            values,
+            moments,
+            family.log_tails(jnp.array([-np.inf, np.inf])),
+            row.make(*invalid).log_prob(x),
+        )
 
-    values, moments, ends, invalid = run(ours, np.array(row.parameters, float), np.array(row.invalid, float))
+    values, moments, ends, invalid = run(
+        ours, np.array(row.parameters, float), np.array(row.invalid, float)
+    )
     below, above = peer.cdf(x), peer.sf(x)
     with np.errstate(divide="ignore"):
         density = (peer.logpmf if is_discrete(row) else peer.logpdf)(x)
-        tails = [np.where(a < b, np.log(a), np.log1p(-b)) for a, b in [(below, above), (above, below)]]
+        tails = [
+            np.where(a < b, np.log(a), np.log1p(-b)) for a, b in [(below, above), (above, below)]
+        ]
     for found, expected in zip(values, [density, *tails, below], strict=True):
         # SciPy's tails underflow where ours are still finite.
         known = (expected > -700) | (found == expected) | (found > -700)
@@ -162,7 +243,13 @@ def test_first_and_second_derivatives(row):
     first, second = run(ours, np.array(row.parameters, float))
     found = np.concatenate([first, second.reshape(4, -1)], axis=1)
     with mp.workdps(30):
-        expected = [[float(mp.diff(lambda *p, v=v: mp.log(row.exact(mp.mpf(v), *p)), at, n)) for n in orders] for v in x]
+        expected = [
+            [
+                float(mp.diff(lambda *p, v=v: mp.log(row.exact(mp.mpf(v), *p)), at, n))
+                for n in orders
+            ]
+            for v in x
+        ]
     assert_allclose(found[:3], expected, rtol=1e-9, atol=1e-11)
 
     # The derivatives of the cdf are integrals of those of the density.
@@ -172,16 +259,25 @@ def test_first_and_second_derivatives(row):
             def density(p):
                 return jnp.exp(row.make(*p).log_prob(v))
 
-            return jnp.concatenate([density(p)[None], jax.grad(density)(p), jax.hessian(density)(p).ravel()])
+            return jnp.concatenate(
+                [density(p)[None], jax.grad(density)(p), jax.hessian(density)(p).ravel()]
+            )
 
         integrand = jax.jit(integrand, compiler_options=QUICKLY)
-        p, low = np.array(row.parameters, float), getattr(row.scipy, "support", lambda: [-np.inf])()[0]
+        p, low = (
+            np.array(row.parameters, float),
+            getattr(row.scipy, "support", lambda: [-np.inf])()[0],
+        )
         if is_discrete(row):
             sums = sum(integrand(k, p) for k in np.arange(x[0] + 1))
         else:
-            sums = integrate.quad_vec(lambda v: np.nan_to_num(integrand(v, p)), low, x[0], epsrel=1e-10)[0]
+            sums = integrate.quad_vec(
+                lambda v: np.nan_to_num(integrand(v, p)), low, x[0], epsrel=1e-10
+            )[0]
         slope, bend = sums[1 : size + 1] / sums[0], sums[size + 1 :] / sums[0]
-        assert_allclose(found[3], [*slope, *(bend - np.outer(slope, slope).ravel())], rtol=1e-7, atol=1e-9)
+        assert_allclose(
+            found[3], [*slope, *(bend - np.outer(slope, slope).ravel())], rtol=1e-7, atol=1e-9
+        )
 
 
 def test_samples_follow_the_cdf_and_fits_find_the_information(row):

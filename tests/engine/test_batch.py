@@ -30,7 +30,9 @@ def images():
 def test_batch_agrees_with_single_fits_and_float32_with_float64(images):
     grid, counts, starts, fits = images
     for i in (0, 1234):
-        one = jm.fit(spots.spot, grid | {"n": counts[i]}, dict(zip(spots.NAMES, starts[i], strict=True)))
+        one = jm.fit(
+            spots.spot, grid | {"n": counts[i]}, dict(zip(spots.NAMES, starts[i], strict=True))
+        )
         assert_allclose((flat(fits[i].values) - flat(one.values)) / flat(one.errors), 0, atol=1e-6)
         assert_allclose(fits.covariance[i], one.covariance, rtol=1e-4, atol=1e-8)
     rough = spots.fit(grid, counts, starts, dtype="float32")
@@ -90,7 +92,10 @@ def test_questions_on_a_batch(images):
     lower, upper = fits.interval("x0")
     assert_allclose([lower[5], upper[5]], fits[5].interval("x0"), rtol=1e-7)
     volume = fits.propagate(lambda height, width: 2 * np.pi * height * width**2)
-    assert_allclose(volume.error[5], fits[5].propagate(lambda height, width: 2 * np.pi * height * width**2).error)
+    assert_allclose(
+        volume.error[5],
+        fits[5].propagate(lambda height, width: 2 * np.pi * height * width**2).error,
+    )
     test = fits.goodness_of_fit()
     assert_allclose(test.pvalue[5], fits[5].goodness_of_fit().pvalue)
     assert abs(test.pvalue.mean() - 0.5) < 4 / np.sqrt(12 * 400)
@@ -99,7 +104,11 @@ def test_questions_on_a_batch(images):
 @pytest.mark.parametrize("reach", [3, 12])
 def test_a_nan_does_not_reach_other_fits_through_a_convolution(reach):
     def blurred(height, width, xp):
-        return xp.convolve(height * (np.arange(40) > 20), xp.exp(-((np.arange(-reach, reach + 1) / width) ** 2)), "same")
+        return xp.convolve(
+            height * (np.arange(40) > 20),
+            xp.exp(-((np.arange(-reach, reach + 1) / width) ** 2)),
+            "same",
+        )
 
     def model(y, height, width):
         return norm.logpdf(y, blurred(height, width, jnp))
@@ -128,7 +137,10 @@ def test_ragged_batch_compiles_once(compilations):
     assert_allclose(fits.errors["loc"], [x.std() / np.sqrt(len(x)) for x in xs], rtol=1e-6)
     assert_allclose(fits.bic - fits.aic, [2 * np.log(len(x)) - 4 for x in xs])
     assert_allclose(np.transpose(fits.interval("loc"))[9], fits[9].interval("loc"), rtol=1e-6)
-    assert_allclose(fits[2:4].refit(fixed={"loc": 3}).values["scale"], [np.sqrt(np.mean((x - 3) ** 2)) for x in xs[2:4]])
+    assert_allclose(
+        fits[2:4].refit(fixed={"loc": 3}).values["scale"],
+        [np.sqrt(np.mean((x - 3) ** 2)) for x in xs[2:4]],
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,8 +163,14 @@ def test_blocks_of_rows_give_the_closed_form(length):
     rng = np.random.default_rng(0)
     x, group = rng.normal(size=length), rng.integers(30, size=length)
     y = rng.normal(x + group / 10)
-    fit = jm.fit(lambda x, y, a, b: norm.logpdf(y, a + b * (x - x.mean())), {"x": x, "y": y}, {"a": 0, "b": 0})
-    assert_allclose([*fit.values.values(), fit.errors["a"]], [y.mean(), np.polyfit(x, y, 1)[0], length**-0.5])
+    fit = jm.fit(
+        lambda x, y, a, b: norm.logpdf(y, a + b * (x - x.mean())),
+        {"x": x, "y": y},
+        {"a": 0, "b": 0},
+    )
+    assert_allclose(
+        [*fit.values.values(), fit.errors["a"]], [y.mean(), np.polyfit(x, y, 1)[0], length**-0.5]
+    )
     fit = jm.fit(lambda g, y, m: norm.logpdf(y, m[g]), {"g": group, "y": y}, {"m": np.zeros(30)})
     assert_allclose(fit.values["m"], np.bincount(group, y) / np.bincount(group))
     assert_allclose(fit.errors["m"], np.bincount(group) ** -0.5)
@@ -161,7 +179,8 @@ def test_blocks_of_rows_give_the_closed_form(length):
 SPREAD = """
 import sys, jax
 if len(sys.argv) > 1:
-    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+    address, rank = sys.argv[1:]
+    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
 import numpy as np, jaxmle as jm
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
@@ -179,7 +198,9 @@ assert "CONVERGED" in str(fit)
 
 def launch(devices, *arguments):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
-    environment = {name: value for name, value in environment.items() if "proxy" not in name.lower()}
+    environment = {
+        name: value for name, value in environment.items() if "proxy" not in name.lower()
+    }
     return subprocess.Popen([sys.executable, "-c", SPREAD, *arguments], env=environment)
 
 

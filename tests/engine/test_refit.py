@@ -60,8 +60,12 @@ def test_bounds_stay_through_fixing():
 
 @pytest.mark.parametrize(
     ("data", "match"),
-    [({"N": COUNTS}, "Did you mean 'n'"), ({"n": [np.nan] * 6}, "'n' has NaN"), ({"n": [1, 2]}, "lengths differ")],
-)  # fmt: skip
+    [
+        ({"N": COUNTS}, "Did you mean 'n'"),
+        ({"n": [np.nan] * 6}, "'n' has NaN"),
+        ({"n": [1, 2]}, "lengths differ"),
+    ],
+)
 def test_bad_data(ccn_fit, data, match):
     with pytest.raises(ValueError, match=match):
         ccn_fit.refit(data)

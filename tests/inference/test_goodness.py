@@ -41,7 +41,9 @@ def test_poor_fit_warns_and_each_term_is_reported():
     assert test.terms["bad"].pvalue < 1e-20 < 0.05 < test.terms["good"].pvalue
 
 
-@pytest.mark.parametrize(("bins", "rate"), [(6, 0.8), (6, 20), (60, 0.3), (60, 5), (10_000, 0.3), (10_000, 5)])
+@pytest.mark.parametrize(
+    ("bins", "rate"), [(6, 0.8), (6, 20), (60, 0.3), (60, 5), (10_000, 0.3), (10_000, 5)]
+)
 def test_p_is_uniform(bins, rate):
     x, repeats = np.linspace(-1, 1, bins), 200
     n = np.random.default_rng(bins).poisson(rate * np.exp(0.3 * x), (repeats, bins))

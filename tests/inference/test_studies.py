@@ -28,9 +28,13 @@ def test_bias_of_a_normal_variance(fit):
     assert toys.failed == 0
     assert_allclose(toys.bias["variance"], -2 / 5, atol=4 * np.sqrt(1.28 / TOYS))
     assert_allclose(toys.variance["mean"], 2 / 5, rtol=4 * np.sqrt(2 / TOYS))
-    assert_allclose(toys.mse["variance"], toys.variance["variance"] + toys.bias["variance"] ** 2, rtol=1e-3)
+    assert_allclose(
+        toys.mse["variance"], toys.variance["variance"] + toys.bias["variance"] ** 2, rtol=1e-3
+    )
     assert_allclose(list(toys.bound.values()), [2 / 5, 8 / 5])
-    assert_allclose(toys.coverage["mean"], 1 - 2 * stats.t.sf(np.sqrt(4 / 5), 4), atol=4 * 0.5 / np.sqrt(TOYS))
+    assert_allclose(
+        toys.coverage["mean"], 1 - 2 * stats.t.sf(np.sqrt(4 / 5), 4), atol=4 * 0.5 / np.sqrt(TOYS)
+    )
     assert_array_equal(fit.toys(10, truth={"variance": 2}).pulls["mean"], toys.pulls["mean"][:10])
     assert "Cramér-Rao" in str(toys)
     assert len(toys.plot().axes) == 4
@@ -38,7 +42,10 @@ def test_bias_of_a_normal_variance(fit):
 
 @pytest.mark.parametrize(
     "draw",
-    [lambda key: jax.random.normal(key, (5,)), lambda key: np.random.default_rng(jax.random.key_data(key).tolist()).normal(size=5)],
+    [
+        lambda key: jax.random.normal(key, (5,)),
+        lambda key: np.random.default_rng(jax.random.key_data(key).tolist()).normal(size=5),
+    ],
     ids=["jax", "numpy"],
 )
 def test_bare_density_needs_simulate(draw):

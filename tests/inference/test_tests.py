@@ -27,7 +27,9 @@ def test_propagate(ccn_fit):
 
 def test_interval_of_a_function_is_that_of_the_reparametrised_model(ccn_fit):
     direct = jm.fit(lambda n, S, N, k: ccn(n, S, N / 0.5**k, k), CCN_DATA, {"N": 100, "k": 1})
-    assert_allclose(ccn_fit.interval(lambda C, k: C * 0.5**k, cl=0.95), direct.interval("N", cl=0.95), rtol=1e-5)
+    assert_allclose(
+        ccn_fit.interval(lambda C, k: C * 0.5**k, cl=0.95), direct.interval("N", cl=0.95), rtol=1e-5
+    )
 
 
 def line(x, y, a, b):
@@ -43,7 +45,10 @@ def test_likelihood_ratio_and_comparison():
     null, free = jm.fit(level, data, {"a": 0}), jm.fit(line, data, {"a": 0, "b": 0})
     z = free.values["b"] / free.errors["b"]
     test = jm.likelihood_ratio(null, free)
-    assert_allclose([test.statistic, test.dof, test.pvalue, test.significance], [z**2, 1, 2 * stats.norm.sf(z), z])
+    assert_allclose(
+        [test.statistic, test.dof, test.pvalue, test.significance],
+        [z**2, 1, 2 * stats.norm.sf(z), z],
+    )
 
     bounded = jm.fit(line, data, {"a": 0, "b": 1}, bounds={"b": (0, None)})
     for small in (null, bounded.refit(fixed={"b": 0})):
@@ -71,10 +76,17 @@ def test_look_elsewhere_effect():
 
     rng = np.random.default_rng(0)
     y = rng.normal(1.9 * np.exp(-0.5 * ((X - 6) / 0.4) ** 2))
-    fit = jm.fit(bump, {"x": X, "y": y}, {"height": 1, "place": 6}, bounds={"height": (0, None), "place": (0, 10)})
+    fit = jm.fit(
+        bump,
+        {"x": X, "y": y},
+        {"height": 1, "place": 6},
+        bounds={"height": (0, None), "place": (0, 10)},
+    )
     test = jm.likelihood_ratio(fit.refit(fixed={"height": 0, "place": 5}), fit)
     shapes = np.exp(-0.5 * ((X - np.linspace(0, 10, 500)[:, None]) / 0.4) ** 2)
-    best = (rng.normal(size=(20_000, 40)) @ (shapes / np.linalg.norm(shapes, axis=1)[:, None]).T).max(axis=1)
+    best = (
+        rng.normal(size=(20_000, 40)) @ (shapes / np.linalg.norm(shapes, axis=1)[:, None]).T
+    ).max(axis=1)
     expected = np.mean(best**2 > test.statistic)
     assert expected > 3 * stats.chi2.sf(test.statistic, 1)
     assert abs(test.pvalue - expected) < 4 * np.sqrt(expected / 2000)
@@ -94,8 +106,12 @@ def counting(n, aside, mu, gamma):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("n", [(51, 48), (42, 45), (66, 64)])
 def test_upper_limit_agrees_with_pyhf(n):
-    peer = pyhf.simplemodels.uncorrelated_background(SIGNAL.tolist(), BACKGROUND.tolist(), SPREAD.tolist())
-    observed, expected = pyhf.infer.intervals.upper_limits.upper_limit([*n, *peer.config.auxdata], peer)
+    peer = pyhf.simplemodels.uncorrelated_background(
+        SIGNAL.tolist(), BACKGROUND.tolist(), SPREAD.tolist()
+    )
+    observed, expected = pyhf.infer.intervals.upper_limits.upper_limit(
+        [*n, *peer.config.auxdata], peer
+    )
     fit = jm.fit(counting, {"n": n, "aside": peer.config.auxdata}, {"mu": 1, "gamma": [1, 1]})
     limit = fit.upper_limit("mu")
     assert_allclose([limit.observed, *limit.expected], [observed, *expected], rtol=2e-3)

@@ -29,8 +29,12 @@ def test_sandwich_is_hc0():
 def test_frequencies_equal_repeated_rows(covariance):
     times = np.random.default_rng(1).integers(0, 3, 80)
     fit = jm.fit(line, DATA, START, frequencies=times, covariance=covariance)
-    long = jm.fit(line, {name: np.repeat(v, times) for name, v in DATA.items()}, START, covariance=covariance)
-    assert_allclose([*fit.covariance.flat, fit.loglik, fit.bic], [*long.covariance.flat, long.loglik, long.bic])
+    long = jm.fit(
+        line, {name: np.repeat(v, times) for name, v in DATA.items()}, START, covariance=covariance
+    )
+    assert_allclose(
+        [*fit.covariance.flat, fit.loglik, fit.bic], [*long.covariance.flat, long.loglik, long.bic]
+    )
     assert_allclose(fit.goodness_of_fit().pvalue, long.goodness_of_fit().pvalue)
 
 
@@ -45,7 +49,9 @@ def test_weights_give_corrected_errors_in_any_unit(unit):
     assert_allclose(fit.covariance, bread @ scores.T @ scores @ bread)
     assert_allclose(fit.interval("b"), best[1] + fit.errors["b"] * np.array([-1, 1]), rtol=1e-6)
     profile = fit.profile("a")
-    assert_allclose(profile.delta_w, -0.5 * ((profile.values - best[0]) / fit.errors["a"]) ** 2, atol=1e-6)
+    assert_allclose(
+        profile.delta_w, -0.5 * ((profile.values - best[0]) / fit.errors["a"]) ** 2, atol=1e-6
+    )
     for refused in (lambda: fit.contour("a", "b"), fit.goodness_of_fit, lambda: jm.compare(fit)):
         with pytest.raises(ValueError, match="weights"):
             refused()
@@ -71,7 +77,11 @@ def test_weights_by_term_and_by_fit():
         (line, {"weights": WEIGHTS * np.nan}, "`weights` has NaN"),
         (line, {"frequencies": WEIGHTS}, "cannot be negative"),
         (lambda y, a, b: norm.logpdf(y, a + b).sum(), {"weights": WEIGHTS}, "already summed"),
-        (lambda y, a, b: -0.5 * ((y - a - b) ** 2).sum(), {"covariance": "sandwich"}, "already summed"),
+        (
+            lambda y, a, b: -0.5 * ((y - a - b) ** 2).sum(),
+            {"covariance": "sandwich"},
+            "already summed",
+        ),
     ],
 )
 def test_refusals(model, options, match):

@@ -19,7 +19,10 @@ CALLS = {
     "iota": lambda x: jnp.arange(len(x)) + x,
     "reduce_max": lambda x: jnp.stack([x, -x]).max(0),
     "reduce_or": lambda x: jnp.stack([x > 1, x < 0]).any(0) + x,
-} | {name: lambda x, name=name: getattr(lax, name)(x, x[::-1]) for name in ("div", "max", "min", "mul", "pow")}
+} | {
+    name: lambda x, name=name: getattr(lax, name)(x, x[::-1])
+    for name in ("div", "max", "min", "mul", "pow")
+}
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +40,9 @@ def test_every_reorderable_operation_keeps_its_values():
     fast, plain = jax.jit(everything, compiler_options=REORDERED)(X), jax.jit(everything)(X)
     for name in names:
         finite = np.isfinite(plain[name])
-        assert_allclose(fast[name][finite], plain[name][finite], rtol=1e-10, atol=1e-14, err_msg=name)
+        assert_allclose(
+            fast[name][finite], plain[name][finite], rtol=1e-10, atol=1e-14, err_msg=name
+        )
         assert not np.isfinite(fast[name][~finite]).any(), name
 
 
@@ -47,4 +52,8 @@ def test_vectorised_logarithm_and_power(options):
     base, exponent = np.meshgrid([-2.5, -1, 0, 0.3, 1, 7, 1e8, np.nan], [-3, -0.5, 0, 1, 2, 2.5, 3])
     with np.errstate(all="ignore"):
         assert_allclose(jax.jit(vector_log, compiler_options=options)(x), np.log(x), rtol=1e-15)
-        assert_allclose(jax.jit(vector_power, compiler_options=options)(base, exponent), base**exponent, rtol=2e-14)
+        assert_allclose(
+            jax.jit(vector_power, compiler_options=options)(base, exponent),
+            base**exponent,
+            rtol=2e-14,
+        )

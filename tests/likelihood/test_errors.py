@@ -38,7 +38,11 @@ CASES = [
     case("'t' has NaN, missing", t=pd.array([True, pd.NA, False], "boolean")),
     case("'t' has NaN, missing", t=pl.Series([1, None, 2])),
     case("'y' has NaN, missing or masked", y=np.ma.masked_equal([1, 2, 3], 2)),
-    case("'t' has NaN", model=lambda t, y, offset, slope: line(t > 0, y, offset, slope), t=[0, 1, None]),
+    case(
+        "'t' has NaN",
+        model=lambda t, y, offset, slope: line(t > 0, y, offset, slope),
+        t=[0, 1, None],
+    ),
     case("'y' holds text, such as '1.5'", TypeError, y=["1.5", "2", "3"]),
     case("'y' holds text", TypeError, y=pd.Series([1, "n/a", 3])),
     case("'t' holds dates", TypeError, t=pd.date_range("2020", periods=3)),
@@ -59,17 +63,32 @@ CASES = [
     case("'slope' must be a pair", options={"bounds": {"slope": 0}}),
     case("start of 'slope' is nan", start={"offset": 0, "slope": np.nan}),
     case("`start` must be a dict", TypeError, start=[0, 1]),
-    case("'y' has negative counts", model=lambda y, offset, slope: jm.observe(y, Poisson(offset + slope)), y=[1, -2, 3]),
-    case("'y' has negative counts", model=lambda y, offset, slope: poisson.logpmf(y, offset + slope), y=[1, -2, 3]),
-    case("'t' indexes an array of length 2", model=lambda t, y, m: norm.logpdf(y, m[t]), start={"m": [0, 0]}, t=[1, 2, 2]),
+    case(
+        "'y' has negative counts",
+        model=lambda y, offset, slope: jm.observe(y, Poisson(offset + slope)),
+        y=[1, -2, 3],
+    ),
+    case(
+        "'y' has negative counts",
+        model=lambda y, offset, slope: poisson.logpmf(y, offset + slope),
+        y=[1, -2, 3],
+    ),
+    case(
+        "'t' indexes an array of length 2",
+        model=lambda t, y, m: norm.logpdf(y, m[t]),
+        start={"m": [0, 0]},
+        t=[1, 2, 2],
+    ),
     case("returned None", TypeError, model=lambda y, offset, slope: None),
-    case("returned a distribution", TypeError, model=lambda y, offset, slope: Normal(offset, slope)),
+    case(
+        "returned a distribution", TypeError, model=lambda y, offset, slope: Normal(offset, slope)
+    ),
     case("'fisher' needs to know the distribution", options={"covariance": "fisher"}),
     case("`covariance` must be", options={"covariance": "exact"}),
     case("`max_steps` must be", options={"max_steps": -1}),
     case("belongs in jm.fit_batch", TypeError, y=jm.each([Y, Y])),
     case("1,000,000 free parameters", model=lambda y, m: -(m**2), start={"m": np.zeros(10**6)}),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("error", "match", "arguments", "options"), CASES)
@@ -98,8 +117,13 @@ def with_mask(y, a):
 
 @pytest.mark.parametrize(
     ("model", "cure"),
-    [(with_numpy, "jax.numpy"), (with_math, "jax.numpy"), (with_if, "jnp.where"), (with_mask, "jnp.where")],
-)  # fmt: skip
+    [
+        (with_numpy, "jax.numpy"),
+        (with_math, "jax.numpy"),
+        (with_if, "jnp.where"),
+        (with_mask, "jnp.where"),
+    ],
+)
 def test_untraceable_model_gets_the_cure_and_its_own_line(model, cure):
     with pytest.raises(TypeError, match=cure) as raised:
         jm.fit(model, {"y": Y}, {"a": 1})
