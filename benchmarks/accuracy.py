@@ -1,6 +1,4 @@
-"""`python -m benchmarks.accuracy`: score jaxmle and its peers on NIST's problems and on
-hard cases.
-"""
+"""`python -m benchmarks.accuracy`: jaxmle and its peers on NIST's problems and hard cases."""
 
 import warnings
 from collections.abc import Callable
@@ -78,12 +76,14 @@ def attempt(call: Callable[..., Any], *arguments: Any) -> Any:
 
 def score_nist() -> None:
     print(
-        "| Fitter | As given | Rescaled | Moved starts | Wrong, yet claims success |\n"
+        "| Fitter | As given | Rescaled | Moved starts | Far off, yet claims success |\n"
         + "|---" * 5
         + "|"
     )
     for name, fitter in FITTERS.items():
-        rng, right, wrong = np.random.default_rng(0), np.zeros(3, int), np.zeros(3, int)
+        rng = np.random.default_rng(0)
+        right = np.zeros(3, int)
+        wrong = np.zeros(3, int)
         for given in (pair for pairs in nist.problems().values() for pair in pairs):
             for i, pair in enumerate([given, given.rescaled(rng), given.moved(rng)]):
                 if answer := attempt(fitter, pair):

@@ -15,10 +15,8 @@ def run(times: int = 100) -> Iterator[Row]:
     grid, images, starts = spots.simulate(100_000, side=5)
     x = events.simulate(10**6)
     with jax.default_device(jax.devices("cpu")[0]):
-        small_fits, small_fit = (
-            spots.fit(grid, images, starts),
-            jm.fit(events.peak, {"x": x}, events.START),
-        )
+        small_fits = spots.fit(grid, images, starts)
+        small_fit = jm.fit(events.peak, {"x": x}, events.START)
 
     images, starts = (
         jnp.concatenate([jnp.asarray(a, np.float32)] * times) for a in (images, starts)

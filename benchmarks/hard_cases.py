@@ -31,11 +31,9 @@ def cases() -> dict[str, Case]:
     rng, t, normal = np.random.default_rng(0), np.arange(101.0), stats.norm.logpdf
     y, z = rng.normal(3 + 0.25 * t, 0.5), rng.normal(size=50)
     weibull, pair = 5 + 2 * rng.weibull(0.6, 60), np.concatenate([z + 6, -z - 6])
-    slope, centred, root = (
-        (np.polyfit(t, y, 1)[0], 0.5 / np.sqrt(101 * t.var())),
-        z - z.mean(),
-        50**-0.5,
-    )
+    slope = (np.polyfit(t, y, 1)[0], 0.5 / np.sqrt(101 * t.var()))
+    centred = z - z.mean()
+    root = 50**-0.5
 
     def mixture(x: Any, share: float, *parts: Any) -> Any:
         return jnp.logaddexp(

@@ -21,18 +21,17 @@ def ccn(n: Any, S: Any, C: Any, k: Any) -> Any:
 
 
 def toys() -> Row:
-    fit, cost, rng = (
-        jm.fit(ccn, CCN_DATA, small.START),
-        small.numba_cost(),
-        np.random.default_rng(0),
-    )
+    fit = jm.fit(ccn, CCN_DATA, small.START)
+    cost = small.numba_cost()
+    rng = np.random.default_rng(0)
     best = flat(fit.values)
 
     def loop() -> list[Any]:
         samples = 1.0 * rng.poisson(best[0] * small.S ** best[1] * VOLUME, (10_000, 6))
         return [peers.minuit(lambda p, n=n: cost(p, n), best).values[1] for n in samples]
 
-    (ours, study), (theirs, slopes) = warm(lambda: fit.toys(10_000), 9), warm(loop, 1)
+    (ours, study) = warm(lambda: fit.toys(10_000), 9)
+    (theirs, slopes) = warm(loop, 1)
     agree(study.variance["k"], np.var(slopes), study.variance["k"], 0.1)
     return Row("10⁴ CCN toys", ours, "a loop of iminuit on Numba", theirs)
 

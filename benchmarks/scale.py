@@ -55,30 +55,24 @@ def tiled(path: Path, block: np.ndarray, times: int) -> np.ndarray:
 
 def run() -> Iterator[Row]:
     rng = np.random.default_rng(0)
-    row, column, x = (
-        rng.integers(1000, size=10**5),
-        rng.integers(1000, size=10**5),
-        rng.normal(size=10**5),
-    )
+    row = rng.integers(1000, size=10**5)
+    column = rng.integers(1000, size=10**5)
+    x = rng.normal(size=10**5)
     n = rng.poisson(np.exp(rng.normal(1, 0.3, 1000)[row] + rng.normal(0, 0.2, 1000)[column] * x))
 
     def table(n: Any, row: Any, column: Any, x: Any, a: Any, b: Any) -> Any:
         return jm.observe(n, Poisson(jnp.exp(a[row] + b[column] * x)))
 
-    data, start = (
-        {"n": n, "row": row, "column": column, "x": x},
-        {"a": np.zeros(1000), "b": np.zeros(1000)},
-    )
+    data = {"n": n, "row": row, "column": column, "x": x}
+    start = {"a": np.zeros(1000), "b": np.zeros(1000)}
     yield measured("2,000 parameters, 10⁵ rows, compiling", lambda: jm.fit(table, data, start))
 
     with tempfile.TemporaryDirectory() as folder:
         grid, images, starts = spots.simulate(100_000)
         spots.fit(grid, images, starts)
         for times in (10, 100):
-            mapped, first = (
-                tiled(Path(folder, "spots.npy"), images.astype(np.uint16), times),
-                np.tile(starts, (times, 1)),
-            )
+            mapped = tiled(Path(folder, "spots.npy"), images.astype(np.uint16), times)
+            first = np.tile(starts, (times, 1))
             yield measured(
                 f"{times * 10**5:,} spots from a mapped file",
                 lambda m=mapped, s=first: spots.fit(grid, m, s),

@@ -1,6 +1,4 @@
-"""`python -m jaxmle.demo`: three fits, printed, with their figures written to the current
-folder.
-"""
+"""`python -m jaxmle.demo`: three fits, printed, with their figures in the current folder."""
 
 import math
 from typing import Any

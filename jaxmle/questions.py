@@ -103,7 +103,8 @@ class Questions(Fields):
     def plot(self, ax: Any = None) -> Any:
         """Draw the data, the model and the residuals of each term from `observe`.
 
-        `ax` has one axes for each term; constraints are not drawn. Returns the figure.
+        `ax` is one axes to divide, or one for each term. Constraints are not drawn. Returns the
+        figure.
         """
         return panels.draw(
             self._single("plot"), self._estimates.solution._replace(x=self._estimates.x), ax
@@ -119,7 +120,8 @@ class Questions(Fields):
         The test is χ² or the deviance where their distribution is known, and is otherwise
         calibrated by simulation. Giving the number of `toys` forces that.
         """
-        source, solution = self._at_maximum("goodness_of_fit"), self._estimates.solution
+        source = self._at_maximum("goodness_of_fit")
+        solution = self._estimates.solution
         found = merged(
             source,
             lambda fits, problem: goodness.goodness_of_fit(
@@ -206,10 +208,8 @@ class Questions(Fields):
             estimates = self._estimates if fits is ... else self._estimates.take(fits)
             solution, chosen = estimates.solution, names
             if names and callable(names[0]):
-                (problem, solution), chosen = (
-                    derived.as_parameter(problem, estimates, names[0]),
-                    [derived.NAME],
-                )
+                (problem, solution) = derived.as_parameter(problem, estimates, names[0])
+                chosen = [derived.NAME]
             indices = list(map(problem.layout.position, chosen))
             if precision.under_transform():
                 return traced_interval.intervals(problem, solution, indices, drop)

@@ -83,9 +83,11 @@ def frame(estimates: Estimates) -> Any:
         )
         return np.concatenate([array.reshape(math.prod(shape), -1) for array in arrays], axis=1)
 
-    values, errors = scalars(estimates.x, estimates.fixed), scalars(solution.errors, 0.0)
+    values = scalars(estimates.x, estimates.fixed)
+    errors = scalars(solution.errors, 0.0)
     if not shape:
-        fixed, held = [name not in layout.names for name in names], scalars(solution.held, False)
+        fixed = [name not in layout.names for name in names]
+        held = scalars(solution.held, False)
         columns = {"value": values[0], "error": errors[0], "at_bound": held[0], "fixed": fixed}
         return pandas.DataFrame(columns, index=pandas.Index(names, name="name"))
     columns = {}

@@ -90,7 +90,8 @@ class Fit(Questions, summary.Printable):
 
         It needs terms from `observe`. Errors, W and intervals stay those of the maximum.
         """
-        source, solution = self._attached("bias_corrected"), self._estimates.solution
+        source = self._attached("bias_corrected")
+        solution = self._estimates.solution
         if not self._estimates.shape and self.status is not Status.CONVERGED:
             raise ValueError(
                 f"The formula for the bias needs a smooth maximum inside the bounds. {self.message}"
@@ -105,8 +106,7 @@ class Fit(Questions, summary.Printable):
         truth: Mapping[str, Any] | None = None,
         simulate: Simulate | None = None,
     ) -> Study:
-        """Simulate `n` sets of data and fit each, to see the estimator's bias, variance and
-        coverage.
+        """Simulate and fit `n` sets of data, for the estimator's bias, variance and coverage.
 
         Args:
             n: The number of toys.

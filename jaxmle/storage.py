@@ -111,7 +111,8 @@ def _skeleton(structure: Any) -> Any:
     def plain(node: Any) -> Any:
         if node.node_data() is None:
             return next(numbers)
-        (kind, keys), children = node.node_data(), [plain(child) for child in node.children()]
+        (kind, keys) = node.node_data()
+        children = [plain(child) for child in node.children()]
         if kind is dict:
             return dict(zip(keys, children, strict=True))
         return None if kind is type(None) else children if kind is list else tuple(children)
@@ -186,10 +187,8 @@ def _decoded(header: dict[str, Any], array: Any) -> Record:
         (name, jax.tree.structure(decoded(tree))) for name, tree in header["parameters"]
     )
     solution, *maxima = (Solution(**decoded(fields)) for fields in header["solutions"])
-    layout, fields = (
-        Layout(structures, slots, free),
-        [decoded(header[name]) for name in ("fixed", "limits", "observations")],
-    )
+    layout = Layout(structures, slots, free)
+    fields = [decoded(header[name]) for name in ("fixed", "limits", "observations")]
     if solution.x.shape != (*solution.status.shape, layout.size):
         raise ValueError("its arrays do not match its names")
     estimates = Estimates(

@@ -102,7 +102,8 @@ def test_poisson_mean_has_its_closed_form(counts):
 @given(seeds)
 def test_linear_model_has_its_closed_form(seed):
     rng = np.random.default_rng(seed)
-    design, y = rng.normal(size=(40, 12)) * 10.0 ** rng.integers(-3, 4, 12), rng.normal(size=40)
+    design = rng.normal(size=(40, 12)) * 10.0 ** rng.integers(-3, 4, 12)
+    y = rng.normal(size=40)
     fit = jm.fit(
         lambda X, y, beta: norm.logpdf(y, X @ beta), {"X": design, "y": y}, {"beta": np.zeros(12)}
     )

@@ -74,6 +74,8 @@ def draw(axes: Any, panels: Sequence[Panel]) -> Any:
         size = (10, 3.3 * rows) if images else (5.4 * columns, 4.6 * rows)
         figure = plt.figure(figsize=size, layout="constrained")
         axes = [figure.add_subplot(rows, columns, i + 1) for i in range(len(panels))]
+    if np.size(axes) == 1 < len(panels):
+        axes = _divide(np.ravel(axes)[0], 1, len(panels))
     if np.size(axes) != len(panels):
         raise ValueError(
             f"`ax` must have one axes for each of the {len(panels)} terms; got {np.size(axes)}."
@@ -206,7 +208,8 @@ def _turnbull(
     """The self-consistent survival curve, which for right-censored data is Kaplan and Meier's."""
     times = np.unique(high)
     first = np.where(low == high, np.searchsorted(times, low), np.searchsorted(times, low, "right"))
-    last, masses = np.searchsorted(times, high) + 1, np.full(len(times), 1 / len(times))
+    last = np.searchsorted(times, high) + 1
+    masses = np.full(len(times), 1 / len(times))
     for _ in range(200):
         cumulative = np.append(0, masses.cumsum())
         shares = weights / weights.sum() / np.maximum(cumulative[last] - cumulative[first], 1e-300)

@@ -22,7 +22,7 @@ def message(report: Report) -> str:
 def _converged(report: Report) -> str:
     if not report.names:
         return "Every parameter is fixed, so W was only evaluated."
-    return f"Converged to a maximum in {_steps(report)}."
+    return f"Converged to a maximum in {steps_of(report)}."
 
 
 def _at_bound(report: Report) -> str:
@@ -124,7 +124,7 @@ def _stalled(report: Report) -> str:
             "large offset from the data."
         )
     return (
-        f"Stalled after {_steps(report)}: no step raises W, yet this is not a maximum in "
+        f"Stalled after {steps_of(report)}: no step raises W, yet this is not a maximum in "
         f"{_culprits(report)}. Try another start or restart(), and check the model for jumps, "
         "noise or a wrong custom derivative."
     )
@@ -132,16 +132,16 @@ def _stalled(report: Report) -> str:
 
 def _max_steps(report: Report) -> str:
     return (
-        f"Stopped after {_steps(report)}, while still moving in {_culprits(report)}. "
+        f"Stopped after {steps_of(report)}, while still moving in {_culprits(report)}. "
         "Raise `max_steps`, call refit() to go on, or start nearer."
     )
 
 
 def _unexamined(report: Report) -> str:
     return (
-        f"No maximum was found in {_steps(report)}, far more than most fits of this batch needed, "
-        f"and it was left there, unsettled in {_culprits(report)}. Call refit() on it for a full "
-        "diagnosis, or give `max_steps` to have the batch spend that on every fit."
+        f"No maximum was found in {steps_of(report)}, far more than most fits of this batch "
+        f"needed, and it was left there, unsettled in {_culprits(report)}. Call refit() on it for "
+        "a full diagnosis, or give `max_steps` to have the batch spend that on every fit."
     )
 
 
@@ -154,7 +154,7 @@ def _culprits(report: Report) -> str:
     return _listed(report.names[i] for i in _involved(report))
 
 
-def _steps(report: Report) -> str:
+def steps_of(report: Report) -> str:
     return f"{report.steps} step{'' if report.steps == 1 else 's'}"
 
 

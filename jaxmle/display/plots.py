@@ -109,10 +109,8 @@ def _draw_curve(ax: Any, curve: Curve, relative: bool) -> Key:
         label = f"{_level(level)}: the {sigma:g}σ interval, {math.erf(sigma / math.sqrt(2)):.1%}"
         key.append((ax.axhline(scale(level), color=GUIDE, linestyle=style, linewidth=0.8), label))
     known = np.isfinite(curve.delta_w)
-    lowest, highest = (
-        curve.delta_w.min(where=known, initial=-2.5),
-        curve.delta_w.max(where=known, initial=0),
-    )
+    lowest = curve.delta_w.min(where=known, initial=-2.5)
+    highest = curve.delta_w.max(where=known, initial=0)
     ax.set_xlim(curve.values[[0, -1]])
     ax.set_ylim(
         (0, 1.05 * math.exp(min(highest, 100))) if relative else (lowest, highest - 0.05 * lowest)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmle.display.messages import message
+from jaxmle.display.messages import message, steps_of
 from jaxmle.display.report import Report
 from jaxmle.display.rounding import with_error
 
@@ -63,7 +63,7 @@ def of_fit(report: Report, notes: Sequence[str]) -> Summary:
         rows.append(["...", f"{len(report.names) - MOST_ROWS} more", ""])
     rows += [[name, _short(value), "fixed"] for name, value in report.fixed.items()]
     return Summary(
-        f"{report.status}: W = {report.loglik:.4f} after {report.steps} steps{information}",
+        f"{report.status}: W = {report.loglik:.4f} after {steps_of(report)}{information}",
         "" if report.status == "CONVERGED" else message(report),
         rows,
         _correlations(report.names, report.correlation),

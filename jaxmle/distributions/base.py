@@ -190,7 +190,8 @@ class Distribution(abc.ABC):
 def between(low: Tails, high: Tails) -> Array:
     """The log-probability between two values, from whichever side loses fewer digits."""
     from_below = low[0] < low[1]
-    more, less = jnp.where(from_below, high[0], low[1]), jnp.where(from_below, low[0], high[1])
+    more = jnp.where(from_below, high[0], low[1])
+    less = jnp.where(from_below, low[0], high[1])
     return more + log1mexp(less - jnp.where(more == -np.inf, 0, more))
 
 
@@ -230,7 +231,8 @@ class Family(Distribution):
 
 @jax.jit
 def _log_prob(family: Family, x: Array) -> Array:
-    (low, inside, high), invalid = family.ends, penalty(~jnp.asarray(family.valid), np.nan)
+    (low, inside, high) = family.ends
+    invalid = penalty(~jnp.asarray(family.valid), np.nan)
     if family.support == (-np.inf, np.inf) and low is family.support[0]:
         return family._log_density(x) + invalid
     outside = (x < low) | (x > high) | (x == np.inf)
@@ -241,7 +243,8 @@ def _log_prob(family: Family, x: Array) -> Array:
 
 @jax.jit
 def _log_tails(family: Family, x: Array) -> Tails:
-    (low, inside, high), invalid = family.ends, penalty(~jnp.asarray(family.valid), np.nan)
+    (low, inside, high) = family.ends
+    invalid = penalty(~jnp.asarray(family.valid), np.nan)
     x = jnp.floor(x) if family.discrete else x
     under, over = (x < low if family.discrete else x <= low), x >= high
     below, above = family._tails(jnp.where(under | over, inside, x))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 
@@ -40,8 +41,10 @@ def of_object(thing: Any) -> Closure:
     arrays: list[Array] = []
 
     def opened(node: Any, depth: int) -> Callable[[list[Any]], Any]:
-        if isinstance(node, jax.Array):
-            arrays.append(node)
+        if isinstance(node, jax.Array) or (
+            isinstance(node, np.ndarray) and node.dtype.kind in "biuf"
+        ):
+            arrays.append(jax.numpy.asarray(node))
             position = len(arrays) - 1
             return lambda given: given[position]
         leaves, structure = jax.tree.flatten(node)

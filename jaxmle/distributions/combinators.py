@@ -46,7 +46,8 @@ class Sum(Distribution):
                 f"{name} needs a list of components and one of its {word} for each; got "
                 f"{len(amounts)} {word}."
             )
-        self.amounts, self.components = tuple(amounts), tuple(_inner(c, name) for c in components)
+        self.amounts = tuple(amounts)
+        self.components = tuple(_inner(c, name) for c in components)
 
     @property
     def total(self) -> Array:
@@ -96,7 +97,8 @@ class Sum(Distribution):
     def draw(self, key: Array, shape: Shape) -> Array:
         first, *keys = jax.random.split(key, len(self.components) + 1)
         rank = len(self.event_shape)
-        left, drawn = jax.random.uniform(first, shape[: len(shape) - rank]), jnp.zeros(shape)
+        left = jax.random.uniform(first, shape[: len(shape) - rank])
+        drawn = jnp.zeros(shape)
         for share, part, own in zip(self.shares, self.components, keys, strict=True):
             drawn = jnp.where(
                 (left >= 0).reshape(left.shape + (1,) * rank), part.draw(own, shape), drawn
@@ -224,10 +226,8 @@ class Truncated(Distribution):
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         low, high, inside = self._cut()
-        below, above = (
-            jnp.logaddexp(low[0], log_below + inside),
-            jnp.logaddexp(high[1], log_above + inside),
-        )
+        below = jnp.logaddexp(low[0], log_below + inside)
+        above = jnp.logaddexp(high[1], log_above + inside)
         found = self.distribution.invert(*both_tails(jnp.minimum(below, above), below < above))
         return jnp.clip(found, jnp.ceil(self.low) if self.discrete else self.low, self.high)
 

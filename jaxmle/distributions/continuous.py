@@ -172,9 +172,7 @@ class Logistic(Symmetric):
 
 
 class StudentT(Symmetric):
-    """Student's t with `df` degrees of freedom: a normal with heavy tails, for data with
-    outliers.
-    """
+    """Student's t with `df` degrees of freedom: heavy tails, for data with outliers."""
 
     parameters = ("df", "loc", "scale")
     positive = ("df", "scale")

@@ -38,10 +38,8 @@ class Density(Distribution):
     def __init__(
         self, log_shape: Callable[[Array], Any], low: Any, high: Any, points: Sequence[Any] = ()
     ) -> None:
-        self.low, self.high = (
-            as_float(-np.inf if low is None else low),
-            as_float(np.inf if high is None else high),
-        )
+        self.low = as_float(-np.inf if low is None else low)
+        self.high = as_float(np.inf if high is None else high)
         if self.low.shape or self.high.shape:
             raise ValueError(
                 "The limits of a Density are single numbers; for one per row, use Truncated."
@@ -114,9 +112,7 @@ class Density(Distribution):
         return jax.vmap(self.log_shape)(rows).reshape(shape)
 
     def _ends(self) -> tuple[Array, Array, Array, Array]:
-        """Whether both limits are finite, a finite anchor, and the range of the argument of
-        sinh.
-        """
+        """Whether both limits are finite, a finite anchor, and the range of sinh's argument."""
         low, high = jnp.isfinite(self.low), jnp.isfinite(self.high)
         anchor = jnp.where(low, self.low, jnp.where(high, self.high, 0))
         return low & high, anchor, jnp.where(low, 0, -FAR), jnp.where(high & ~low, 0, FAR)
@@ -124,7 +120,8 @@ class Density(Distribution):
     def _position(self, place: Any) -> tuple[Array, Array]:
         """x at a place from 0 to 1 along the range, and its derivative."""
         bounded, anchor, start, stop = self._ends()
-        width, t = jnp.where(bounded, self.high - self.low, 1), start + (stop - start) * place
+        width = jnp.where(bounded, self.high - self.low, 1)
+        t = start + (stop - start) * place
         return (
             anchor + jnp.where(bounded, width * place, jnp.sinh(t)),
             jnp.where(bounded, width, (stop - start) * jnp.cosh(t)),
@@ -132,10 +129,8 @@ class Density(Distribution):
 
     def _place(self, x: Array) -> Array:
         bounded, anchor, start, stop = self._ends()
-        offset, width = (
-            jnp.where(jnp.isinf(x), 0, x) - anchor,
-            jnp.where(bounded, self.high - self.low, 1),
-        )
+        offset = jnp.where(jnp.isinf(x), 0, x) - anchor
+        width = jnp.where(bounded, self.high - self.low, 1)
         place = jnp.where(bounded, offset / width, (jnp.arcsinh(offset) - start) / (stop - start))
         return jnp.where(
             (x <= self.low) | (place < 0), 0, jnp.where((x >= self.high) | (place > 1), 1, place)
@@ -179,17 +174,17 @@ class Density(Distribution):
             return relative.reshape(len(relative), -1).max(axis=1)
 
         def halve(state: Any) -> Any:
-            (starts, widths, errors, sizes, used), worst = state, excess(state).argmax()
-            half, both = widths[worst] / 2, jnp.stack([worst.astype(used.dtype), used])
+            (starts, widths, errors, sizes, used) = state
+            worst = excess(state).argmax()
+            half = widths[worst] / 2
+            both = jnp.stack([worst.astype(used.dtype), used])
             new = starts[worst] + half * jnp.arange(2), jnp.stack([half, half])
             fields = zip((starts, widths, errors, sizes), (*new, *assess(*new)), strict=True)
             return *(table.at[both].set(pair) for table, pair in fields), used + 1
 
         count, tolerance = len(edges) - 1, 0.7 * np.log(jnp.finfo(edges.dtype).eps)
-        starts, widths = (
-            jnp.pad(edges[:-1], (0, SPLITS), constant_values=1),
-            jnp.pad(jnp.diff(edges), (0, SPLITS)),
-        )
+        starts = jnp.pad(edges[:-1], (0, SPLITS), constant_values=1)
+        widths = jnp.pad(jnp.diff(edges), (0, SPLITS))
         found = [
             jnp.concatenate([part, jnp.full((SPLITS, *part.shape[1:]), -np.inf)])
             for part in assess(edges[:-1], jnp.diff(edges))

@@ -104,20 +104,21 @@ class Poisson(Counts, Family):
 def draw_poisson(key: Array, mean: Array) -> Array:
     """By inversion, which is many times faster than JAX's sampler, and is not held to float32."""
     chance = jax.random.uniform(key, mean.shape, minval=jnp.finfo(mean.dtype).tiny)
-    small = jnp.where((mean >= 0) & (mean < 1000), mean, 0)
+    most, least = (1000, 1e-13) if mean.dtype == np.float64 else (50, 1e-7)
+    small = jnp.where((mean >= 0) & (mean < most), mean, 0)
 
     # The sums depend on the means alone, so toys that share those share this work.
     def add(state: Any) -> Any:
         count, term, total, drawn = state
         for _ in range(8):
             total, count = total + term, count + 1
-            drawn += chance > jnp.where((term > 1e-13) | (count < small), total, 1)
+            drawn += chance > jnp.where((term > least) | (count < small), total, 1)
             term *= small / count
         return count, term, total, drawn
 
     first = jnp.maximum(jnp.floor(small - 7 * jnp.sqrt(small)), 0)
     start = first, jnp.exp(log_poisson(first, small)), 0 * first, first + 0 * chance
-    counted = lax.while_loop(lambda s: jnp.any((s[1] > 1e-13) | (s[0] < small)), add, start)[3]
+    counted = lax.while_loop(lambda s: jnp.any((s[1] > least) | (s[0] < small)), add, start)[3]
     # The asymptotic quantile (Giles, 2016) is off by about 0.1 / mean of a count.
     z, root = ndtri(chance), jnp.sqrt(mean)
     large = jnp.floor(mean + root * z + (2 + z * z) / 6 - z * (2 + z * z) / (72 * root))
@@ -263,15 +264,14 @@ class Bernoulli(Binomial):
 
 
 class Multinomial(Counts):
-    """`n` trials over the categories along the last axis of `probs`, which add up to 1, or
-    `logits`.
-    """
+    """`n` trials over the last axis of `probs`, which add up to 1, or of `logits`."""
 
     parameters = ("n", "probs")
 
     def __init__(self, n: Any, probs: Any = None, logits: Any = None) -> None:
         probs, logits = _one_of("Multinomial", probs, logits)
-        self.n, self.probs = as_float(n), jax.nn.softmax(logits) if probs is None else probs
+        self.n = as_float(n)
+        self.probs = jax.nn.softmax(logits) if probs is None else probs
 
     @property
     def batch_shape(self) -> Shape:

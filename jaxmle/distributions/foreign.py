@@ -64,14 +64,16 @@ class Foreign(Distribution):
                 f"{type(self.original()).__name__} has no `cdf`, which this needs."
             ) from None
         below = jnp.where(jnp.isinf(value), value > 0, below)
-        lower, upper = jnp.where(below > 0, below, 1), jnp.where(below < 1, below, 0)
+        lower = jnp.where(below > 0, below, 1)
+        upper = jnp.where(below < 1, below, 0)
         return jnp.where(below <= 0, -jnp.inf, jnp.log(lower)), jnp.where(
             below >= 1, -jnp.inf, jnp.log1p(-upper)
         )
 
     def draw(self, key: Array, shape: Shape) -> Array:
         own = self.batch_shape + self.event_shape
-        leading, trailing = shape[: len(shape) - len(own)], shape[len(shape) - len(own) :]
+        leading = shape[: len(shape) - len(own)]
+        trailing = shape[len(shape) - len(own) :]
         if trailing == own:
             return as_float(self._member("sample")(key, leading))
         # Along an axis that the parameters only broadcast over, each element needs its own draw.

@@ -143,7 +143,8 @@ class Template(Histogram):
     def __init__(
         self, yields: Any, histograms: Sequence[Any], variances: Sequence[Any] | None = None
     ) -> None:
-        amounts, shapes = split(yields), [as_float(histogram) for histogram in histograms]
+        amounts = split(yields)
+        shapes = [as_float(histogram) for histogram in histograms]
         spreads = shapes if variances is None else [as_float(variance) for variance in variances]
         if (
             not len(amounts) == len(shapes) == len(spreads)

@@ -50,9 +50,7 @@ def quantile_nodes(invert: Invert, log_prob: LogProb, rank: int) -> tuple[Array,
 
 
 def counting_nodes(invert: Invert, log_prob: LogProb, rank: int) -> tuple[Array, Array]:
-    """Every likely count; where those are too many, the first of them and ever fewer of the
-    rest.
-    """
+    """Every likely count; if those are too many, the first ones and ever fewer of the rest."""
     tails = jnp.array([RARE, -np.exp(RARE)]).reshape(2, *[1] * rank)
     low, high = invert(tails, tails[::-1])
     steps = jnp.arange(-1.0, COUNTING_NODES + 1).reshape(-1, *[1] * rank)

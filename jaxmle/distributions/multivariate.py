@@ -101,7 +101,8 @@ class MultivariateNormal(Distribution):
             )
         z = (edges[0] - self.loc[0]) / self.factor[0, 0]
         nearest = lax.stop_gradient(jnp.clip(0, z[:-1], z[1:]))
-        low, high = jnp.maximum(z[:-1], nearest - 8), jnp.minimum(z[1:], nearest + 8)
+        low = jnp.maximum(z[:-1], nearest - 8)
+        high = jnp.minimum(z[1:], nearest + 8)
         nodes, weights = (part.astype(z.dtype) for part in gauss_rule(48))
         z = low[:, None] + (high - low)[:, None] * nodes
         given = Normal(self.loc[1] + self.factor[1, 0] * z[..., None], self.factor[1, 1])

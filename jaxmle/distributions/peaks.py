@@ -24,9 +24,7 @@ REACH = math.pi / STEP  # the rule's correction for the poles ends here
 
 
 class CrystalBall(Family):
-    """A normal peak that turns, `beta` widths below `loc`, into a tail that falls as a
-    power `m`.
-    """
+    """A normal peak whose tail, from `beta` widths below `loc`, falls as a power `m`."""
 
     parameters = ("beta", "m", "loc", "scale")
     beta: Array

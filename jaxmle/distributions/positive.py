@@ -154,10 +154,8 @@ class Beta(Family):
         self._set(a, b)
 
     def _log_density(self, x: Array) -> Array:
-        (log_x, at_zero), at_one = (
-            _power_at_zero(x, self.a - 1),
-            _power_at_zero(1 - x, self.b - 1)[1],
-        )
+        (log_x, at_zero) = _power_at_zero(x, self.a - 1)
+        at_one = _power_at_zero(1 - x, self.b - 1)[1]
         powers = (self.a - 1) * log_x + (self.b - 1) * jnp.log1p(-jnp.where(x == 1, 0, x))
         return powers - log_beta(self.a, self.b) + (at_zero + at_one)
 

@@ -31,10 +31,8 @@ def approached(problem: Problem) -> Problem:
     ends: Any = problem.start, problem.lower, problem.upper
     if precision.under_transform():
         ends = lax.stop_gradient(jnp.broadcast_arrays(*ends))
-        run, inputs = (
-            functools.partial(problem.programs.call_one, stage),
-            lax.stop_gradient(problem.inputs),
-        )
+        run = functools.partial(problem.programs.call_one, stage)
+        inputs = lax.stop_gradient(problem.inputs)
         if problem.fits is not None:
             axes = (
                 tuple(0 if own else None for own in problem.per_fit),
@@ -78,8 +76,10 @@ class _Stage:
         """
         import optax
 
-        optimizer, layout = optax.with_extra_args_support(self.optimizer), surface.likelihood.layout
-        zeros, objective = [jnp.zeros((), start.dtype)] * len(layout.slots), Normalised.of(surface)
+        optimizer = optax.with_extra_args_support(self.optimizer)
+        layout = surface.likelihood.layout
+        zeros = [jnp.zeros((), start.dtype)] * len(layout.slots)
+        objective = Normalised.of(surface)
 
         def tree(x: Array) -> dict[str, Any]:
             arrays = iter(layout.unpack(x, zeros))
@@ -110,10 +110,8 @@ class _Stage:
                 grad=slope,
                 value_fn=lambda p: loss(vector(p)),
             )
-            better, idle = (
-                value < state.lowest,
-                jnp.where(value < state.lowest - GAIN, 0, state.idle + 1),
-            )
+            better = value < state.lowest
+            idle = jnp.where(value < state.lowest - GAIN, 0, state.idle + 1)
             return _State(
                 vector(optax.apply_updates(parameters, updates)),
                 memory,

@@ -68,7 +68,8 @@ class Draft:
             self.parameters[name] = binding.parameter(name, value, source)
             return
         slots = self.slots()
-        places, given = locate(name, slots, source), binding.parameter(name, value, source).entries
+        places = locate(name, slots, source)
+        given = binding.parameter(name, value, source).entries
         if len(places) != len(given):
             raise ValueError(
                 f"`{source}` entry {name!r} has {len(given)} arrays, but the parameter has "

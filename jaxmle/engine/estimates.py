@@ -46,12 +46,10 @@ class Estimates:
 
     @staticmethod
     def of(problem: Problem, solution: Solution) -> "Estimates":
-        fixed, limits, layout, count = (
-            problem.fixed,
-            problem.limits,
-            problem.layout,
-            problem.observations(),
-        )
+        fixed = problem.fixed
+        limits = problem.limits
+        layout = problem.layout
+        count = problem.observations()
         if problem.fits is not None:
 
             def each(value: Any, shape: tuple[int, ...]) -> Any:
@@ -63,7 +61,8 @@ class Estimates:
 
             shapes = {slot.label: slot.shape for slot in layout.slots}
             with precision.scope(problem.settings.dtype):
-                fixed, count = tuple(map(each, fixed, shapes.values())), each(count, ())
+                fixed = tuple(map(each, fixed, shapes.values()))
+                count = each(count, ())
                 limits = {
                     label: [each(end, shapes[label]) for end in ends]
                     for label, ends in limits.items()

@@ -80,7 +80,8 @@ def evaluated(surface: Surface, x: Array) -> Maximum:
 
 def _unless_inaccurate(surface: Surface, end: Maximum) -> Maximum:
     errors = surface.likelihood.program.errors
-    values, allowed = surface.evaluate(end.x, errors), 10 * jnp.finfo(end.x.dtype).eps ** 0.5
+    values = surface.evaluate(end.x, errors)
+    allowed = 10 * jnp.finfo(end.x.dtype).eps ** 0.5
     wrong = jnp.isfinite(end.value) & ~(sum(values[v].max() for v in errors) < allowed)
     failed = end._replace(
         status=jnp.int32(Status.STALLED),

@@ -49,10 +49,8 @@ def connect(
     # Under `vmap`, a root that is the same for all fits cannot have a derivative for each.
     zero = unused * jnp.zeros_like(found)
     x = centre + basis @ lax.custom_root(balance, zero, lambda _, z: z, solve_linear)
-    local, covariance = (
-        surface.expand(x, True),
-        finish.covariance(surface, x, basis, programs.covariance),
-    )
+    local = surface.expand(x, True)
+    covariance = finish.covariance(surface, x, basis, programs.covariance)
     meaningful = ~jnp.isnan(solution.covariance) & ~solution.held & ~solution.held[:, None]
     return solution._replace(
         x=x,

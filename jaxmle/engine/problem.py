@@ -81,7 +81,8 @@ class Problem(NamedTuple):
 
     def inputs_of(self, index: Any) -> tuple[Any, ...]:
         """A batch keeps the compact types that it was given; a single fit has the program's."""
-        program, single = self.likelihood.program, isinstance(index, numbers.Integral)
+        program = self.likelihood.program
+        single = isinstance(index, numbers.Integral)
         return tuple(
             a if not own else np.asarray(a[index], program.types[v].dtype) if single else a[index]
             for a, own, v in zip(self.inputs, self.per_fit, program.inputs, strict=True)

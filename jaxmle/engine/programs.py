@@ -38,7 +38,8 @@ class Programs:
         self.likelihood, self.covariance, self.devices = likelihood, covariance, devices
         everywhere = devices and NamedSharding(placement.mesh(devices), WHOLE)
         jit = functools.partial(jax.jit, out_shardings=everywhere) if devices else jax.jit
-        blocks, rare = compiler.for_blocks(likelihood), compiler.for_hard_fits(likelihood)
+        blocks = compiler.for_blocks(likelihood)
+        rare = compiler.for_hard_fits(likelihood)
         self.ascent = jit(self.ascend_one, compiler_options=compiler.for_one_fit(likelihood))
         self.ascents = jit(self._spread_ascents, static_argnums=0, compiler_options=blocks)
         self.values = jit(self._values, static_argnums=0, compiler_options=blocks)
@@ -49,9 +50,7 @@ class Programs:
         self._nested: dict[Any, Any] = {}
 
     def nested(self, function: Callable[..., Any], *static: Any) -> Any:
-        """`function(self, *static, ...)`, compiled without options, as it must be under a
-        transform.
-        """
+        """`function(self, *static, ...)`, without the options that a transform forbids."""
         program = jax.jit(functools.partial(function, self, *static))
         return self._nested.setdefault((function, static), program)
 
@@ -88,7 +87,8 @@ class Programs:
         self, per_fit: PerFit, inputs: Inputs, controls: Array, tactics: Array
     ) -> Array:
         """Here the lanes are the first axis of `controls`."""
-        across, controls = self._across_lanes(per_fit, inputs), jnp.moveaxis(controls, 0, -1)
+        across = self._across_lanes(per_fit, inputs)
+        controls = jnp.moveaxis(controls, 0, -1)
         start, *ends = controls
         if not len(start):
             return to_row(across(evaluated, start))

@@ -164,9 +164,7 @@ class Ragged:
 
 
 def merged(source: Problem | Ragged, answer: Callable[[Any, Problem], Any]) -> Any:
-    """`answer(fits, problem)` for each group of a batch, as one tree of arrays in the
-    batch's order.
-    """
+    """`answer(fits, problem)` for each group, as one tree of arrays in the batch's order."""
     if isinstance(source, Problem):
         return answer(..., source)
     order = np.argsort(np.concatenate([fits for fits, _ in source.groups]))

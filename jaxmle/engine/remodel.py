@@ -50,7 +50,8 @@ def remodel(
 
 def _replay(problem: Problem, arguments: Mapping[str, Any]) -> Terms:
     traced = problem.likelihood.traced
-    program, terms = traced.program, [term for term in traced.terms if term.observations]
+    program = traced.program
+    terms = [term for term in traced.terms if term.observations]
     known = dict(
         zip(program.inputs[len(traced.slots) :], problem.inputs[len(traced.slots) :], strict=True)
     )

@@ -48,9 +48,10 @@ def solve(problem: Problem, warm: bool = False) -> Solution:
     if problem.fits is None:
         with _explaining_failures:
             return _solve_single(problem, effort)
-    settings, own = problem.settings, zip(problem.inputs, problem.per_fit, strict=True)
-    on_device = any(flag and isinstance(array, jax.Array) for array, flag in own)
-    if on_device and settings.devices is None and not placement.is_cpu(None):
+    settings = problem.settings
+    own = zip(problem.inputs, problem.per_fit, strict=True)
+    placed = [array.devices() for array, flag in own if flag and isinstance(array, jax.Array)]
+    if placed and settings.devices is None and not placement.is_cpu(None):
         return solve_resident(problem, effort)
     shape = (problem.fits, problem.layout.size)
     start, lower, upper = (
@@ -61,7 +62,8 @@ def solve(problem: Problem, warm: bool = False) -> Solution:
             problem, start, lower, upper, effort, progress=settings.progress
         )
     with precision.scope(settings.dtype):
-        return jax.device_put(solution) if on_device else solution
+        home = next(iter(placed[0])) if placed and len(placed[0]) == 1 else None
+        return jax.device_put(solution, home) if placed else solution
 
 
 def _solve_single(problem: Problem, effort: Effort) -> Solution:
@@ -88,9 +90,7 @@ def _solve_single(problem: Problem, effort: Effort) -> Solution:
 
 
 def _narrow_culprits(problem: Problem, row: np.ndarray) -> None:
-    """In forward mode one NaN spreads to every parameter; the reverse gradient tells whose
-    it is.
-    """
+    """Forward mode spreads a NaN to every parameter; the reverse gradient tells whose it is."""
     if row[CAUSE] == Cause.DERIVATIVE.value and not problem.likelihood.fused:
         solution = from_rows(row.copy(), problem.layout.size)
         broken = ~np.isfinite(batch.call(problem, _gradient, solution.x))

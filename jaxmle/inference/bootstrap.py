@@ -21,7 +21,9 @@ def resampled_problems(
     problem: Problem, solution: Solution, count: int, seed: int
 ) -> Iterator[Problem]:
     """Terms that read one table are resampled together. A constraint is moved at random instead."""
-    likelihood, layout, best = problem.likelihood, problem.layout, np.asarray(solution.x)
+    likelihood = problem.likelihood
+    layout = problem.layout
+    best = np.asarray(solution.x)
     groups, rng = chunks(problem, count, seed), np.random.default_rng(seed)
     checks.require_rows(likelihood, "The bootstrap")
     terms = list(filter(likelihood.has_rows, likelihood.terms))
@@ -72,7 +74,8 @@ def _same_table(problem: Problem, one: Term, other: Term) -> bool:
 
 
 def _draw(problem: Problem, term: Term, count: int, rng: np.random.Generator) -> np.ndarray:
-    shape, given = _units(problem, term), problem.likelihood.input_of(term.frequency)
+    shape = _units(problem, term)
+    given = problem.likelihood.input_of(term.frequency)
     usual = np.ones(shape)
     if given is not None:
         usual = usual * np.expand_dims(

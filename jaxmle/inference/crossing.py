@@ -31,9 +31,7 @@ class Walks(NamedTuple):
 
 
 def cross(slicer: Slicer, walks: Walks) -> np.ndarray:
-    """Where each walk ends: at the drop, at a bound, at ±inf if it is open, or NaN if fits
-    failed.
-    """
+    """Where each walk ends: at the drop, a bound, ±inf if it is open, or NaN if fits failed."""
     state = _State(slicer, walks)
     with np.errstate(all="ignore"):
         for _ in range(MOST_ROUNDS):
@@ -68,9 +66,7 @@ class _State:
         self.answer = np.where(self.done, 0.0, np.nan)
 
     def probe(self, live: np.ndarray) -> Slice:
-        """Fit at the trial distances: along the tangent, else from the last good point,
-        else with care.
-        """
+        """Fit at the trial distances: along the tangent, from the last point, then with care."""
         walks, trial = self.walks, self.trial[live]
         place = np.where(
             trial == self.room[live], self.bound[live], self.origin[live] + walks.sign[live] * trial
@@ -164,8 +160,6 @@ class _State:
         ]
         within = live[inside]
         self.tangent[within] = np.nan_to_num(np.where(found.smooth[:, None], exact, secant))[inside]
-        self.near[within], self.near_drop[within], self.near_x[within] = (
-            trial[inside],
-            drop[inside],
-            found.x[inside],
-        )
+        self.near[within] = trial[inside]
+        self.near_drop[within] = drop[inside]
+        self.near_x[within] = found.x[inside]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.display.rounding import with_error
+from jaxmle.distributions import Normal
 from jaxmle.engine import precision
 from jaxmle.engine.estimates import Estimates
 from jaxmle.engine.problem import Problem
@@ -21,6 +22,7 @@ from jaxmle.likelihood import derivatives
 from jaxmle.likelihood.binding import Signature
 from jaxmle.likelihood.columns import Each
 from jaxmle.likelihood.layout import array_module
+from jaxmle.likelihood.terms import observe
 from jaxmle.likelihood.tracing import explained
 
 NAME = "the function"
@@ -119,18 +121,15 @@ def as_parameter(
         rough = _rough_error(estimates, slicer, function).reshape(value.shape)
         width = np.where(np.asarray(width) > 0, width, rough)
     xp = array_module(width)
-    stiffness = 1 / (
-        strength * (TIE * xp.where(width > 0, width, 1e-3 * xp.abs(value) + 1e-6)) ** 2
-    )
+    width = TIE * xp.sqrt(strength) * xp.where(width > 0, width, 1e-3 * xp.abs(value) + 1e-6)
 
     def tied(terms: Terms, arguments: dict[str, Any]) -> Terms:
-        return terms | {
-            NAME: -0.5 * arguments["(stiffness)"] * (call(arguments) - arguments[NAME]) ** 2
-        }
+        gap = call(arguments) - arguments[NAME]
+        return terms | {NAME: observe(0, Normal(gap, arguments["(width)"]))}
 
     mark: Callable[[Any], Any] = Each if estimates.shape else lambda array: array
     wider = remodel(
-        problem, estimates.solution.x, tied, {"(stiffness)": mark(stiffness)}, {NAME: mark(value)}
+        problem, estimates.solution.x, tied, {"(width)": mark(width)}, {NAME: mark(value)}
     )
     return wider, solve(wider, warm=True)
 

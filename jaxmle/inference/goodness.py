@@ -17,16 +17,15 @@ from jaxmle.likelihood import checks, information
 from jaxmle.likelihood.surface import Surface
 from jaxmle.solver.status import Status
 
-EXACT, MOMENTS, SIMULATED = (
-    "against χ²",
-    "against its exact mean and variance",
-    "against simulation",
-)
+EXACT = "against χ²"
+MOMENTS = "against its exact mean and variance"
+SIMULATED = "against simulation"
 # How far a deviance's moments may be from those of χ², in its standard deviations.
 NEGLIGIBLE, MILD = 0.1, 0.25
 MANY_BINS = 1000  # from here on, a deviance is nearly normal whatever the counts
 ALARM, ROUGH_ALARM = 1e-3, 1e-6  # p-values at which a plain fit warns
 MOST_TOYS, FEWEST_TOYS, TOY_ELEMENTS = 1999, 199, 2 * 10**6
+MOST_CHEAP = 2 * 10**7  # elements, for a check that nobody asked for
 MOST_SIMULATED = 2000  # fits of a batch
 
 
@@ -92,7 +91,8 @@ def goodness_of_fit(
         )
     top, terms = _as_batch(problem, solution), simulation.observed_terms(likelihood)
     count, usable = len(top.x), has_height(top)
-    table, methods = np.full((count, len(terms) + 1, 3), np.nan), np.full(count, "", object)
+    table = np.full((count, len(terms) + 1, 3), np.nan)
+    methods = np.full(count, "", object)
     if _has_sums(problem):
         table, methods, rough = _by_sums(problem, top, apart=len(terms) > 1)
         # In a large batch, an approximation has to do where there are enough bins for one.
@@ -113,10 +113,8 @@ def goodness_of_fit(
 
 
 def assembled(problem: Problem, found: dict[str, Any], single: bool) -> Goodness:
-    likelihood, table = (
-        problem.likelihood,
-        found["table"][0] if single else np.moveaxis(found["table"], 0, -1),
-    )
+    likelihood = problem.likelihood
+    table = found["table"][0] if single else np.moveaxis(found["table"], 0, -1)
     statistic, dof, pvalue = table[0]
     terms = {
         term.name: Share(row[0], row[1], row[2], misfit.name_of(likelihood, term))
@@ -129,10 +127,9 @@ def assembled(problem: Problem, found: dict[str, Any], single: bool) -> Goodness
 
 
 def quick_look(problem: Problem, solution: Solution) -> tuple[str, bool]:
-    """A line for the summary of a fit, if the test is cheap, and whether the fit is clearly
-    poor.
-    """
-    if not _has_sums(problem) or problem.likelihood.weighted:
+    """A line for the summary, if the test is cheap, and whether the fit is clearly poor."""
+    likelihood = problem.likelihood
+    if not _has_sums(problem) or likelihood.weighted or likelihood.largest > MOST_CHEAP:
         return "", False
     table, (method,), (rough,) = _by_sums(problem, _as_batch(problem, solution), apart=False)
     statistic, dof, pvalue = table[0, 0]
@@ -212,7 +209,8 @@ def _by_simulation(
     problem: Problem, top: Solution, count: int | None, seed: int
 ) -> tuple[np.ndarray, str]:
     """The ranks of the data's statistics among those of toys, combined by Fisher's method."""
-    likelihood, terms = problem.likelihood, simulation.observed_terms(problem.likelihood)
+    likelihood = problem.likelihood
+    terms = simulation.observed_terms(problem.likelihood)
     sizes = np.array([likelihood.program.size(term.value or term.rows) for term in terms])
     count = count or int(np.clip(TOY_ELEMENTS // sizes.sum(), FEWEST_TOYS, MOST_TOYS))
     statistics, seen = zip(*batch.call(problem, misfit.probes, top.x), strict=True)
@@ -268,14 +266,12 @@ def _combined(columns: np.ndarray) -> float:
 
 
 def score_mismatch(problem: Problem, solution: Solution) -> str:
-    """For bare log-densities: a remark if the scores scatter unlike the curvature says they
-    should.
-    """
+    """For bare log-densities: a remark if the scores scatter unlike the curvature."""
     likelihood, size = problem.likelihood, problem.layout.size
     bare = any(term.family is None for term in filter(likelihood.has_rows, likelihood.terms))
     if not bare or problem.settings.covariance == "sandwich" or likelihood.weighted or not size:
         return ""
-    if any(map(likelihood.hides_rows, likelihood.terms)) or likelihood.largest * size > 2 * 10**7:
+    if any(map(likelihood.hides_rows, likelihood.terms)) or likelihood.largest * size > MOST_CHEAP:
         return ""
     errors = np.asarray(solution.errors)
     basis = np.nan_to_num(np.asarray(solution.covariance) / errors)

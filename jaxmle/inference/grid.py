@@ -38,7 +38,8 @@ def given_range(slicer: Slicer, index: int, pair: Any) -> Range:
         raise ValueError(
             f"`limits` for {name!r} must be two finite numbers (low, high); got {pair!r}."
         )
-    low, high = max(pair[0], slicer.lower[0, index]), min(pair[1], slicer.upper[0, index])
+    low = max(pair[0], slicer.lower[0, index])
+    high = min(pair[1], slicer.upper[0, index])
     if low >= high:
         raise ValueError(f"`limits` for {name!r}, {tuple(pair)}, lie outside its bounds.")
     return Range(float(low), float(high))
@@ -47,16 +48,16 @@ def given_range(slicer: Slicer, index: int, pair: Any) -> Range:
 def find_ranges(
     slicer: Slicer, indices: list[int], drop: float, pinned: np.ndarray | None = None
 ) -> list[Range]:
-    """Ranges that hold the region where W is within `drop` of its maximum, as far as it is
-    closed.
-    """
+    """Ranges that hold the region within `drop` of the maximum, as far as it is closed."""
     ends = limits(slicer, indices, drop, pinned)[0]
     inner = (
         ends if np.isfinite(ends).all() else limits(slicer, indices, min(drop / 4, 0.5), pinned)[0]
     )
     ranges = []
     for index, outer_ends, inner_ends in zip(indices, ends, inner, strict=True):
-        name, best, scale = slicer.names[index], slicer.top.x[0, index], slicer.scales()[0, index]
+        name = slicer.names[index]
+        best = slicer.top.x[0, index]
+        scale = slicer.scales()[0, index]
         bounds = slicer.lower[0, index], slicer.upper[0, index]
         closed = np.isfinite(outer_ends)
         spans = np.nan_to_num(np.abs([outer_ends - best, inner_ends - best]), nan=0, posinf=0)
@@ -82,8 +83,7 @@ def find_ranges(
 def evaluate(
     slicer: Slicer, indices: list[int], coordinates: np.ndarray, pinned: np.ndarray, drop: float
 ) -> Grid:
-    """ΔW where the parameters `indices` take `coordinates[..., :]`, maximised over all but
-    the `pinned`.
+    """ΔW where the parameters `indices` take `coordinates`, maximised over all not `pinned`.
 
     Fits that fail get the most care near the region within `drop` of the maximum.
     """
@@ -107,10 +107,8 @@ def evaluate(
     else:
         found = slicer.maximise(points, pinned, fits)
         impossible = _repair(slicer, found, pinned, shape, top.loglik[0] - 2 * drop - 1)
-        values, points = (
-            np.where(found.good, found.value, np.where(impossible, -np.inf, np.nan)),
-            found.x,
-        )
+        values = np.where(found.good, found.value, np.where(impossible, -np.inf, np.nan))
+        points = found.x
     return Grid(
         (values - top.loglik[0]).reshape(shape),
         impossible.reshape(shape),

@@ -65,7 +65,8 @@ def upper_limit(
             "upper_limit() cannot use `weights` or `frequencies`: it needs the data to expect "
             "without a signal."
         )
-    index, problem = problem.layout.position(name), problem.with_covariance("hessian")
+    index = problem.layout.position(name)
+    problem = problem.with_covariance("hessian")
     if not problem.lower[index] <= 0 < problem.upper[index]:
         raise ValueError(
             f"A limit is on a signal that may be absent, so the bounds of {name!r} must allow 0."
@@ -130,15 +131,11 @@ class _Profile:
     """One set of data, as a function of the signal strength."""
 
     def __init__(self, problem: Problem, index: int) -> None:
-        self.problem, self.index, self.slicer = (
-            problem,
-            index,
-            Slicer(problem, solve(problem, warm=True)),
-        )
-        self.pinned, self.best = (
-            np.arange(problem.layout.size) == index,
-            float(self.slicer.top.x[0, index]),
-        )
+        self.problem = problem
+        self.index = index
+        self.slicer = Slicer(problem, solve(problem, warm=True))
+        self.pinned = np.arange(problem.layout.size) == index
+        self.best = float(self.slicer.top.x[0, index])
 
     def _held_at(self, values: np.ndarray) -> Any:
         starts = np.where(self.pinned, values[:, None], self.slicer.top.x)

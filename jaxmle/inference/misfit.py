@@ -79,7 +79,8 @@ def _is_named(name: str | None, term: Term) -> bool:
 
 
 def _sums(surface: Surface, x: Array, term: Term) -> Sums:
-    (value, distribution), times = surface.observed(x, term), _frequencies(surface, x, term)
+    (value, distribution) = surface.observed(x, term)
+    times = _frequencies(surface, x, term)
 
     def total(array: Array) -> Array:
         return jnp.sum(array * times.reshape(times.shape + (1,) * (array.ndim - times.ndim)))
@@ -129,10 +130,9 @@ def _frequencies(surface: Surface, x: Array, term: Term) -> Array:
 
 @functools.cache
 def _table() -> np.ndarray:
-    """The mean and the variance of one Poisson bin's deviance, against the logarithm of its
-    mean.
-    """
-    mean, count = np.exp(np.arange(LOWEST, HIGHEST + STEP, STEP))[:, None], np.arange(260.0)
+    """The mean and the variance of a Poisson bin's deviance, by the logarithm of its mean."""
+    mean = np.exp(np.arange(LOWEST, HIGHEST + STEP, STEP))[:, None]
+    count = np.arange(260.0)
     log_count = np.log(np.maximum(count, 1))
     chance = np.exp(count * np.log(mean) - mean - log_count.cumsum())
     deviance = 2 * (mean - count + count * (log_count - np.log(mean)))
@@ -142,14 +142,13 @@ def _table() -> np.ndarray:
 
 def _moments(expected: Array) -> tuple[Array, Array, Array]:
     """The mean and the variance of a bin's deviance, and the mean's slope in log(expected)."""
-    table, (low, high) = (
-        jnp.asarray(_table(), expected.dtype),
-        np.exp([LOWEST, HIGHEST - 2 * STEP]).tolist(),
-    )
+    table = jnp.asarray(_table(), expected.dtype)
+    (low, high) = np.exp([LOWEST, HIGHEST - 2 * STEP]).tolist()
     place = (jnp.log(jnp.clip(expected, low, high)) - LOWEST) / STEP
     index = jax.lax.stop_gradient(place).astype(np.int32)
     here, rise = table[:, index], table[:, index + 1] - table[:, index]
-    (mean, variance), large = here + (place - index) * rise, 1 / (6 * jnp.maximum(expected, high))
+    (mean, variance) = here + (place - index) * rise
+    large = 1 / (6 * jnp.maximum(expected, high))
     beyond = expected > high
     return (
         jnp.where(beyond, 1 + large, mean),
@@ -168,14 +167,13 @@ def name_of(likelihood: Likelihood, term: Term) -> str:
 
 
 def probes(surface: Surface, x: Array) -> list[tuple[Array, Array]]:
-    """For each term, the statistic to report, and those whose distribution simulation is to
-    find.
-    """
+    """For each term, the statistic to report, and those to compare with toys."""
     return [_probes(surface, x, term) for term in surface.likelihood.terms if term.observations]
 
 
 def _probes(surface: Surface, x: Array, term: Term) -> tuple[Array, Array]:
-    (value, distribution), kind = surface.observed(x, term), kind_of(surface.likelihood, term)
+    (value, distribution) = surface.observed(x, term)
+    kind = kind_of(surface.likelihood, term)
     times = _frequencies(surface, x, term)
     if kind is not None:
         sums = _sums(surface, x, term)

@@ -35,12 +35,14 @@ def mesh(
     levels: tuple[float, ...],
 ) -> tuple[Mesh, int]:
     """A fine mesh to trace lines on, and the number of failed fits that leave gaps in them."""
-    drop, coordinates = -min(levels), np.stack(np.meshgrid(x, y, copy=False), axis=-1)
+    drop = -min(levels)
+    coordinates = np.stack(np.meshgrid(x, y, copy=False), axis=-1)
     if (
         not _resolves(found.delta_w > max(levels))
         and (fitted := _follow_ridge(slicer, indices, x, y, held, drop)) is not None
     ):
-        coordinates, found = fitted, grid.evaluate(slicer, indices, fitted, held, drop)
+        coordinates = fitted
+        found = grid.evaluate(slicer, indices, fitted, held, drop)
     # Along an edge of the support the line follows the last possible points.
     delta_w = np.where(found.impossible, -1e3 * drop, found.delta_w)
     fine = Mesh(
@@ -106,9 +108,7 @@ def _follow_ridge(
 
 
 def _spaced(low: np.ndarray, centre: np.ndarray, high: np.ndarray, count: int) -> np.ndarray:
-    """Points from low to high along a new first axis, in smoothly growing steps, half on
-    each side of the centre.
-    """
+    """Points along a new first axis, in smoothly growing steps, half on each side."""
     floor = 0.02 * (high - low) + np.finfo(float).tiny
     skew = np.log((np.maximum(high - centre, 0) + floor) / (np.maximum(centre - low, 0) + floor))
     steps = np.exp(np.multiply.outer(np.linspace(-1, 1, count - 1), skew))
@@ -123,7 +123,8 @@ def _refine(values: np.ndarray, leeway: float | None = None) -> np.ndarray:
         if 4 <= count < FINE_SIZE // 2:
             factor = -(-FINE_SIZE // count)
             where = np.arange((count - 1) * factor + 1) / factor
-            cubic, linear = _interpolate(values, where, 4), _interpolate(values, where, 2)
+            cubic = _interpolate(values, where, 4)
+            linear = _interpolate(values, where, 2)
             span = np.abs(values).max() if leeway is None else leeway
             values = np.where(np.abs(cubic - linear) <= span, cubic, linear)
         values = values.T

@@ -42,7 +42,8 @@ def find_profile(
         if limits is None
         else grid.given_range(slicer, index, limits)
     )
-    values, best = np.linspace(span.low, span.high, size), float(slicer.top.x[0, index])
+    values = np.linspace(span.low, span.high, size)
+    best = float(slicer.top.x[0, index])
     if limits is None and size > 2 and span.low < best < span.high:
         # One point sits on the maximum, which may be a kink or an edge.
         values[1 + np.abs(values[1:-1] - best).argmin()] = best

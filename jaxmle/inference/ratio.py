@@ -121,9 +121,7 @@ def _value(problem: Problem, point: np.ndarray) -> float:
 
 
 def _embedding(problem: Problem, small: Estimates, large: Estimates) -> np.ndarray | None:
-    """The point of the alternative at which it is the fitted null, if names and a few
-    guesses find it.
-    """
+    """The fitted null as a point of the alternative, if names and a few guesses find it."""
     arrays = small.layout.unpack(np.asarray(small.solution.x), small.fixed)
     known = {
         scalar_name(slot, i): value
@@ -150,7 +148,8 @@ def _embedding(problem: Problem, small: Estimates, large: Estimates) -> np.ndarr
 
 
 def _without_effect(problem: Problem, large: Estimates, point: np.ndarray) -> np.ndarray:
-    steps, height = np.diag(Slicer(problem, large.solution).scales()[0]), _value(problem, point)
+    steps = np.diag(Slicer(problem, large.solution).scales()[0])
+    height = _value(problem, point)
     moved = np.clip(np.stack([point + steps, point - steps]), problem.lower, problem.upper)
     changes = np.array([[_value(problem, row) - height for row in side] for side in moved])
     return np.fmax(*np.abs(changes)) < 1e-9 + 1e-13 * abs(height)
@@ -182,10 +181,8 @@ def _by_toys(
                 toys, np.where(extra, start, under_null.x), flat, attempts=0
             )
             higher = found.loglik > highest
-            best, highest = (
-                np.where(higher[:, None], found.x, best),
-                np.where(higher, found.loglik, highest),
-            )
+            best = np.where(higher[:, None], found.x, best)
+            highest = np.where(higher, found.loglik, highest)
         highest = np.fmax(highest, simulation.maximised(toys, best, attempts=0).loglik)
         good = has_height(under_null)
         reached = good & (2 * (highest - under_null.loglik) >= statistic - 1e-6)
@@ -215,7 +212,9 @@ def _scan(
             "searched (the look-elsewhere effect). Give the alternative `bounds` on both sides "
             "of it."
         )
-    low, high, size = problem.lower[boxed], problem.upper[boxed], np.count_nonzero(boxed)
+    low = problem.lower[boxed]
+    high = problem.upper[boxed]
+    size = np.count_nonzero(boxed)
     places = (
         (np.arange(SCAN)[:, None] + 0.5) / SCAN
         if size == 1

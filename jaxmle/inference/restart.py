@@ -53,9 +53,7 @@ def find_maxima(problem: Problem, solution: Solution, count: int, seed: int) -> 
 def _disperse(
     problem: Problem, solution: Solution, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Starts around the fit and around its own start, from a few errors to a few times
-    their size away.
-    """
+    """Around the fit and its own start, from a few errors to a few times their size away."""
     shape = (count, problem.layout.size)
     lower, upper = problem.lower, problem.upper
     centre = np.where(rng.random((count, 1)) < 0.5, solution.x, problem.start)

@@ -54,7 +54,8 @@ def toy_problems(
     problem: Problem, truth: np.ndarray, count: int, seed: int, simulate: Simulate | None = None
 ) -> Iterator[Problem]:
     """Batches of data drawn at `truth`, each started there."""
-    groups, settings = chunks(problem, count, seed), problem.settings._replace(batch=True)
+    groups = chunks(problem, count, seed)
+    settings = problem.settings._replace(batch=True)
     if simulate is not None:
         for tickets in groups:
             data = _simulated(problem, simulate, truth, tickets)
@@ -184,9 +185,7 @@ def _with_values(problem: Problem, truth: np.ndarray, drawn: list[tuple[Any, Any
 def _simulated(
     problem: Problem, simulate: Simulate, truth: np.ndarray, tickets: np.ndarray
 ) -> dict[str, Any]:
-    """The user's function, under `vmap` if it is written in JAX, and otherwise one toy at a
-    time.
-    """
+    """The user's function: under `vmap` if it is written in JAX, or else one toy at a time."""
     values = problem.layout.tree(truth, problem.fixed)
 
     def one(key: Array) -> dict[str, Any]:

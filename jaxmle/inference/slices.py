@@ -44,14 +44,16 @@ class Slicer:
     def __init__(self, problem: Problem, solution: Solution) -> None:
         if precision.under_transform():
             raise TypeError("Profiles and contours cannot be computed under jit, vmap or grad.")
-        self.problem, self.names = problem.with_covariance("hessian"), problem.layout.names
+        self.problem = problem.with_covariance("hessian")
+        self.names = problem.layout.names
         self.top = Solution(*map(np.asarray, solution))
         if problem.fits is None:
             self.top = self.top.take(None)
         # A weighted W is no log-likelihood. It is scaled to be one on average, and what remains
         # for each parameter, its `inflation`, multiplies the drop that is looked for.
         self.corrected = problem.likelihood.weighted and problem.settings.covariance == "sandwich"
-        self.strength, self.inflation = np.ones(len(self.top.x)), np.ones_like(self.top.x)
+        self.strength = np.ones(len(self.top.x))
+        self.inflation = np.ones_like(self.top.x)
         if self.corrected:
             self._correct_for_weights()
         self.lower, self.upper = (
@@ -63,7 +65,8 @@ class Slicer:
     def _correct_for_weights(self) -> None:
         top = self.top
         known = top.errors > 0
-        errors, both = np.where(known, top.errors, 1), known[:, None] & known[..., None]
+        errors = np.where(known, top.errors, 1)
+        both = known[:, None] & known[..., None]
         scales = errors[:, None] * errors[..., None]
         plain = np.linalg.inv(np.where(both, -top.hessian * scales, np.eye(known.shape[1])))
         ratios = np.where(known, 1 / np.diagonal(plain, axis1=1, axis2=2), 0)

@@ -52,11 +52,10 @@ def _end(
     programs: Programs, inputs: Inputs, controls: Array, tactics: Array, top: Solution,
     index: Array, side: Array, drop: Array,
 ) -> Array:  # fmt: skip
-    """Newton's method on the root of the drop, inside a bracket; then the implicit function
-    theorem.
-    """
+    """Newton's method on the root of the drop, then the implicit function theorem."""
     _, lower, upper = controls
-    moves, bound = jnp.arange(len(lower)) == index, jnp.where(side > 0, upper[index], lower[index])
+    moves = jnp.arange(len(lower)) == index
+    bound = jnp.where(side > 0, upper[index], lower[index])
 
     def pinned(place: Array) -> tuple[Array, Array]:
         return jnp.where(moves, place, lower), jnp.where(moves, place, upper)
@@ -78,10 +77,8 @@ def _end(
         found = from_rows(row, len(low))
         root = jnp.sqrt(2 * jnp.maximum(best.loglik - found.loglik, 0))
         inside = root < target
-        near, far = (
-            jnp.where(inside, walk.trial, walk.near),
-            jnp.where(inside, walk.far, walk.trial),
-        )
+        near = jnp.where(inside, walk.trial, walk.near)
+        far = jnp.where(inside, walk.far, walk.trial)
         newton = walk.trial - (target - root) * root / (side * found.score[index])
         usable = found.ok & (near <= newton) & (newton <= jnp.minimum(far, 10 * walk.trial))
         trial = jnp.where(

@@ -65,7 +65,8 @@ def _run(
         return np.asarray(atom.val, kind.dtype) if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in closed.jaxpr.eqns:
-        op, inputs = Op(eqn.primitive, eqn.params, (), (), False), list(map(read, eqn.invars))
+        op = Op(eqn.primitive, eqn.params, (), (), False)
+        inputs = list(map(read, eqn.invars))
         if op.name == "jit":
             results = _run(op.params["jaxpr"], inputs, shape, vectorise)
         else:

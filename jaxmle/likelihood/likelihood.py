@@ -45,7 +45,9 @@ class Likelihood:
             max(len(active.intersection(_differentiated([t])) - {t.rows}) for t in self.terms) == 1
         )
 
-        self.program, self.parts, stored = program, [Part(list(self.terms), {})], set()
+        self.program = program
+        self.parts = [Part(list(self.terms), {})]
+        stored = set()
         if for_one_cpu:
             elements = FUSED_BLOCK if self.fused else max(GENERAL_BLOCK // max(size, 1), 64)
             summation = Summation(

@@ -13,7 +13,8 @@ Shapes = Sequence[tuple[int, ...]]
 
 def argument_axes(program: Program, op: Op, axis: int) -> Axes | None:
     """If slice i of the result along `axis` needs only slice i of each argument, their axes."""
-    shapes, result = [program.shape(v) for v in op.inputs], program.shape(op.outputs[0])
+    shapes = [program.shape(v) for v in op.inputs]
+    result = program.shape(op.outputs[0])
     if is_elementwise(op):
         axes: Axes | None = [axis if shape else None for shape in shapes]
     elif op.name in _RULES:

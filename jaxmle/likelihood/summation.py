@@ -44,7 +44,9 @@ class Summation:
         fewest_rows: int,
         fused: bool,
     ) -> None:
-        self.builder, self.sources, self.fused = Builder(extending=program), sources, fused
+        self.builder = Builder(extending=program)
+        self.sources = sources
+        self.fused = fused
         self.program = self.builder.program
         self.stored: set[int] = set()  # to compute once, however cheap
         cut = [self._in_blocks(term, block_elements, fewest_rows) for term in terms]

@@ -219,9 +219,7 @@ def _stand_in(term: Term, values: Values, exact: Array | bool) -> Array:
 
 
 def is_differenced(likelihood: Likelihood) -> bool:
-    """Whether the model allows no second derivative, so that its curvature comes from
-    differences.
-    """
+    """Whether the curvature comes from differences, for want of a second derivative."""
     found: list[bool] = []
 
     def attempt(inputs: list[Array], x: Array) -> None:

@@ -103,9 +103,7 @@ def trace(
 def ignores_length(
     model: Signature, arguments: Sequence[Argument], slots: Sequence[Slot], ragged: Collection[str]
 ) -> bool:
-    """Whether the model traces with an unknown length for the `ragged` labels, and never
-    uses it.
-    """
+    """Whether the model can do without knowing the length of the `ragged` labels."""
     (length,) = jax.export.symbolic_shape("n", constraints=["n >= 1"])
 
     def unknown(entry: Entry) -> Entry:

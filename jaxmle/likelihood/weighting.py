@@ -51,7 +51,8 @@ def _assign(
 ) -> dict[str | None, int]:
     """The variable of one kind for each term that has one."""
     given = {label: v for label, v in inputs.items() if label.startswith(kind)}
-    named, word = {term.name: term for term in terms if term.observations}, kind.strip("()")
+    named = {term.name: term for term in terms if term.observations}
+    word = kind.strip("()")
 
     def suits(term: Term, variable: int) -> bool:
         shape = program.shape(variable)

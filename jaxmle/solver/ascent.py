@@ -183,7 +183,8 @@ def _judge(
     step = state.step
     stiffness = jnp.where(step.held, 0, diagonal(state.local.curvature))
     grain = rounding.grain(state.x, start, stiffness)
-    decrement, previous = jnp.sqrt(jnp.abs(step.slope)), jnp.sqrt(jnp.abs(before.step.slope))
+    decrement = jnp.sqrt(jnp.abs(step.slope))
+    previous = jnp.sqrt(jnp.abs(before.step.slope))
     variance, old_variance = diagonal(step.inverse), diagonal(before.step.inverse)
 
     # A small decrement is not enough: it also shrinks while a parameter runs away, or on a

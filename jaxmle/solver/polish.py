@@ -153,9 +153,7 @@ def _iterate(
 
 
 def _refine(state: _State, local: Local, unit: Array) -> tuple[Array, Array, Array, Array]:
-    """Better axes and lengths, the Newton step and its decrement, from an expansion along
-    the old.
-    """
+    """Better axes and lengths, the Newton step and its decrement, from the old axes."""
     eps = jnp.finfo(unit.dtype).eps
     longest = eps**-0.75  # beyond this length, rounding alone would give an axis its curvature
     eigenvalues, vectors = jnp.linalg.eigh(local.curvature)

@@ -54,10 +54,8 @@ def propose(
     fractions = jnp.where(jnp.abs(step) > room, room / jnp.abs(step), 1)
     fraction = fractions.min(0)
     bent, cut = step * fractions, step * fraction
-    (taken, slope, bend), cut_short = (
-        _measure(bent, score, curvature),
-        _measure(cut, score, curvature),
-    )
+    (taken, slope, bend) = _measure(bent, score, curvature)
+    cut_short = _measure(cut, score, curvature)
     prefer_cut = cut_short[1] - cut_short[2] / 2 > slope - bend / 2
     taken, slope, bend = choose(prefer_cut, cut_short, (taken, slope, bend))
     arrives = (fractions < 1) & (~prefer_cut | (fractions == fraction))

@@ -95,7 +95,8 @@ def test_binned_multinomial():
 
 
 def test_two_dimensional_bins():
-    edges, covariance = (np.array([-9, -1, 0.5, 9]), np.array([-12, 0, 12])), [[1, 1.2], [1.2, 2]]
+    edges = (np.array([-9, -1, 0.5, 9]), np.array([-12, 0, 12]))
+    covariance = [[1, 1.2], [1.2, 2]]
     with jax.enable_x64():
         tilted, apart = jax.device_get(
             jax.jit(
@@ -169,10 +170,8 @@ def test_incomplete_functions_over_wide_ranges():
     a, ratio = a.ravel(), ratio.ravel()
     b, odds = a[::-1], ratio * a / a[::-1]
     with jax.enable_x64():
-        gamma, beta = (
-            log_gamma_tails(a, a * ratio),
-            log_beta_tails(a, b, -np.log1p(1 / odds), -np.log1p(odds)),
-        )
+        gamma = log_gamma_tails(a, a * ratio)
+        beta = log_beta_tails(a, b, -np.log1p(1 / odds), -np.log1p(odds))
         bend = jax.jit(jax.grad(jax.grad(lambda a: log_gamma_tails(a, 7.0)[1])))(2.5)
     x = odds / (1 + odds)
     expected = [
@@ -195,11 +194,9 @@ def test_nested_values_and_samples():
     @jax.jit
     def ours():
         mixture = jd.Mixture([0.3], [jd.Normal(1, 0.5), jd.Truncated(jd.Laplace(), low=-2)])
-        cut, far, counts = (
-            jd.Truncated(mixture, -1, 2.5),
-            jd.Truncated(jd.Normal(), 50),
-            jd.Truncated(jd.Poisson(2), 1),
-        )
+        cut = jd.Truncated(mixture, -1, 2.5)
+        far = jd.Truncated(jd.Normal(), 50)
+        counts = jd.Truncated(jd.Poisson(2), 1)
         return (
             cut.log_prob(x),
             cut.cdf(x),
@@ -327,6 +324,16 @@ def test_any_object_with_log_prob(family):
     else:
         assert fit.goodness_of_fit(toys=200).pvalue > 0.01
         assert len(fit.plot().axes) == 2
+
+
+def test_toys_of_a_foreign_distribution_are_never_stale():
+    for spread in (np.full(20, 1.0), np.full(20, 5.0)):
+
+        def model(x, loc, spread=spread):
+            return jm.observe(x, numpyro.Normal(loc, spread))
+
+        toys = jm.fit(model, {"x": EVENTS[:20]}, {"loc": 4}).toys(500)
+        assert_allclose(toys.variance["loc"], spread[0] ** 2 / 20, rtol=4 * np.sqrt(2 / 500))
 
 
 def test_errors_in_both_coordinates_of_a_curve():

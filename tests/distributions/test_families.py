@@ -264,10 +264,8 @@ def test_first_and_second_derivatives(row):
             )
 
         integrand = jax.jit(integrand, compiler_options=QUICKLY)
-        p, low = (
-            np.array(row.parameters, float),
-            getattr(row.scipy, "support", lambda: [-np.inf])()[0],
-        )
+        p = np.array(row.parameters, float)
+        low = getattr(row.scipy, "support", lambda: [-np.inf])()[0]
         if is_discrete(row):
             sums = sum(integrand(k, p) for k in np.arange(x[0] + 1))
         else:

@@ -129,6 +129,17 @@ def samples(lengths):
     return [rng.normal(3, 2, length) for length in lengths]
 
 
+def test_ragged_weights_and_an_empty_fit():
+    xs = samples([3, 8, 0, 5])
+    fits = jm.fit_batch(
+        norm.logpdf, {"x": jm.each(xs)}, {"loc": 0}, weights=jm.each([x * x for x in xs])
+    )
+    assert fits.ok.tolist() == [True, True, False, True]
+    assert_allclose(
+        fits.values["loc"][fits.ok], [np.average(x, weights=x * x) for x in xs if len(x)]
+    )
+
+
 def test_ragged_batch_compiles_once(compilations):
     xs = samples(range(5, 200, 3))
     with compilations() as seen:
@@ -193,6 +204,9 @@ fit = jm.fit(norm.logpdf, {"x": x.ravel()}, start, devices=jax.devices())
 assert_allclose([fit.values["loc"], fit.errors["loc"]], [x.mean(), x.std() / x.size**0.5])
 assert_allclose(np.diff(fit.interval("loc")), 2 * fit.errors["loc"], rtol=1e-4)
 assert "CONVERGED" in str(fit)
+last = jax.local_devices()[-1]
+fits = jm.fit_batch(norm.logpdf, {"x": jm.each(jax.device_put(x, last))}, start)
+assert fits.values["loc"].devices() == {last}
 """
 
 

@@ -93,7 +93,9 @@ def test_look_elsewhere_effect():
     assert "place" in str(test)
 
 
-SIGNAL, BACKGROUND, SPREAD = np.array([12.0, 11.0]), np.array([50.0, 52.0]), np.array([3.0, 7.0])
+SIGNAL = np.array([12.0, 11.0])
+BACKGROUND = np.array([50.0, 52.0])
+SPREAD = np.array([3.0, 7.0])
 
 
 def counting(n, aside, mu, gamma):

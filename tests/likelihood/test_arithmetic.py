@@ -37,7 +37,8 @@ def test_every_reorderable_operation_keeps_its_values():
     def everything(x):
         return {name: (CALLS.get(name) or getattr(lax, name))(x) for name in names}
 
-    fast, plain = jax.jit(everything, compiler_options=REORDERED)(X), jax.jit(everything)(X)
+    fast = jax.jit(everything, compiler_options=REORDERED)(X)
+    plain = jax.jit(everything)(X)
     for name in names:
         finite = np.isfinite(plain[name])
         assert_allclose(

@@ -1,0 +1,82 @@
+"""What a term from `observe` holds and predicts at the fitted point."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmle.distributions import Distribution
+from jaxmle.distributions.discrete import Counts
+from jaxmle.distributions.paired import AroundCurve
+from jaxmle.engine import batch
+from jaxmle.engine.problem import Problem
+from jaxmle.engine.solution import Solution
+from jaxmle.likelihood import derivatives
+from jaxmle.likelihood.surface import Surface
+from jaxmle.likelihood.terms import Term
+
+
+class FittedTerm:
+    def __init__(self, problem: Problem, solution: Solution, term: Term) -> None:
+        likelihood = problem.likelihood
+        self.problem, self.term, self.x = problem, term, np.asarray(solution.x)
+        self.covariance = np.nan_to_num(np.asarray(solution.covariance))
+        self.index = likelihood.terms.index(term)
+        self.value, leaves, self.factor = batch.call(problem, _Leaves(self.index), self.x)
+        self.distribution: Any = term.distribution(list(map(jnp.asarray, leaves)))
+        named = zip(likelihood.program.inputs, likelihood.traced.slots, strict=False)
+        self.labels = {variable: slot.label for variable, slot in named}
+        self.label = self.labels.get(term.value or -1, "value")
+
+    def predict(self, *at: Any, inputs: Any = None) -> Any:
+        """Each row's centre, its error and the scatter, for the fit's own inputs or for others."""
+        problem = self.problem if inputs is None else self.problem._replace(inputs=inputs)
+        return batch.call(problem, _Prediction(self.index), self.x, self.covariance, *at)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Leaves:
+    term: int
+
+    def __call__(self, surface: Surface, x: Array) -> Any:
+        term = surface.likelihood.terms[self.term]
+        value, distribution = surface.observed(x, term)
+        factor = 1.0 if term.factor is None else surface.evaluate(x, [term.factor])[term.factor]
+        return value, jax.tree.leaves(distribution), factor
+
+
+@dataclasses.dataclass(frozen=True)
+class _Prediction:
+    """Each row's centre, the error of that, and the scatter about it. `at` replaces a curve's x."""
+
+    term: int
+
+    def __call__(
+        self, surface: Surface, x: Array, covariance: Array, at: Array | None = None
+    ) -> Any:
+        term = surface.likelihood.terms[self.term]
+
+        def centre(x: Array) -> tuple[Array, Array]:
+            value, distribution = surface.observed(x, term)
+            if isinstance(distribution, AroundCurve):
+                return distribution.curve(at), distribution.y_error
+            return _centre_and_scatter(distribution, value)
+
+        slopes = derivatives.jacobian(lambda x: centre(x)[0], x)
+        middle, scatter = centre(x)
+        return middle, jnp.sqrt(jnp.sum(slopes @ covariance * slopes, axis=-1)), scatter
+
+
+def _centre_and_scatter(distribution: Distribution, value: Array) -> tuple[Array, Array]:
+    shape = distribution.full_shape(value)
+    if isinstance(distribution, Counts):
+        mean = distribution.expected(value)
+        return mean, jnp.sqrt(distribution.variance * mean / distribution.mean)
+    # Without a mean or a variance, as for a Cauchy, the location and the scale stand in.
+    mean, scatter = distribution.mean, jnp.sqrt(distribution.variance)
+    mean = jnp.where(jnp.isfinite(mean), mean, getattr(distribution, "loc", np.nan))
+    scatter = jnp.where(jnp.isfinite(scatter), scatter, getattr(distribution, "scale", np.nan))
+    return jnp.broadcast_to(mean, shape), jnp.broadcast_to(scatter, shape)
