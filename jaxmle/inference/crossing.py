@@ -101,7 +101,8 @@ class _State:
         near, far = self.near[live], self.far[live]
 
         slope = -walks.sign[live] * found.score[rows, walks.moving[live]] / root
-        newton = np.where(found.smooth & (slope > 0), trial + (target - root) / slope, np.nan)
+        falling = found.smooth & (slope > 0) & (root > 1e-5)
+        newton = np.where(falling, trial + (target - root) / slope, np.nan)
         leap = np.where(drop < 1e-6, 30, 4) * trial
         outward = np.minimum(np.fmin(newton, leap), self.room[live])
         between = np.where(

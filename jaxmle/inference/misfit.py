@@ -159,11 +159,8 @@ def _moments(expected: Array) -> tuple[Array, Array, Array]:
 
 def name_of(likelihood: Likelihood, term: Term) -> str:
     """The statistic that `probes` reports for a term."""
-    program = likelihood.program
-    shapes = term.distribution(program.shapes(term.parameters))
-    found: list[bool] = []
-    jax.eval_shape(lambda distribution: found.append(distribution.discrete), shapes)
-    return kind_of(likelihood, term) or (PEARSON if found[0] else SHAPE)
+    discrete = term.distribution(term.parameters).discrete
+    return kind_of(likelihood, term) or (PEARSON if discrete else SHAPE)
 
 
 def probes(surface: Surface, x: Array) -> list[tuple[Array, Array]]:
