@@ -122,12 +122,16 @@ class Questions(Fields):
         """
         source = self._at_maximum("goodness_of_fit")
         solution = self._estimates.solution
-        found = merged(
-            source,
-            lambda fits, problem: goodness.goodness_of_fit(
-                problem, solution.take(fits), toys, seed
-            ),
-        )
+
+        def test(fits: Any, problem: Problem) -> Any:
+            def alone(i: int) -> Problem:
+                if isinstance(source, Ragged):
+                    return source.take(fits[i]).single
+                return problem if problem.fits is None else problem.take(i)
+
+            return goodness.goodness_of_fit(problem, solution.take(fits), alone, toys, seed)
+
+        found = merged(source, test)
         example = source if isinstance(source, Problem) else source.groups[0][1]
         return goodness.assembled(example, found, single=not self._estimates.shape)
 

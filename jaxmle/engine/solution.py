@@ -12,6 +12,7 @@ from jaxmle.solver.status import Status
 
 # A solution travels from the device as one row of numbers, which starts with these.
 LOGLIK, STATUS, CAUSE, STEPS, VECTORS = range(5)
+HELD = -np.inf  # in a row, the direction of a parameter that a bound holds
 
 
 class Solution(NamedTuple):
@@ -47,37 +48,39 @@ class Solution(NamedTuple):
 
 
 def row_length(size: int) -> int:
-    return VECTORS + 4 * size + 2 * size * size
+    return VECTORS + 3 * size + 2 * size * size
 
 
 def to_row(maximum: Maximum) -> Array:
     """One row per lane; the lanes, if any, become the first axis."""
+    direction = jnp.where(maximum.held, HELD, maximum.direction)
+    scalars = maximum.value, maximum.status, maximum.cause, maximum.steps
+    fields = *scalars, maximum.x, maximum.score, direction, -maximum.curvature, maximum.covariance
     lanes = maximum.value.shape
-    fields = (
-        maximum.value, maximum.status, maximum.cause, maximum.steps, maximum.x, maximum.score,
-        maximum.direction, maximum.held, -maximum.curvature, maximum.covariance,
-    )  # fmt: skip
     return jnp.concatenate([f.astype(maximum.x.dtype).reshape(-1, *lanes) for f in fields]).T
 
 
 def from_rows(rows: Any, size: int) -> Solution:
-    if isinstance(rows, np.ndarray):
-        rows.flags.writeable = False
-    parts = _parts(size)
-    matrices = rows[..., parts[-1]].reshape(*rows.shape[:-1], 2, size, size)
+    """The fields are views of the rows, which this takes over."""
+    x, score, along, matrices = _parts(size)
+    direction = rows[..., along]
+    held = direction == HELD
+    if not isinstance(rows, np.ndarray):
+        direction = jnp.where(held, 0, direction)
+    elif rows.flags.writeable:
+        direction[held] = 0
+        rows.flags.writeable = direction.flags.writeable = False
+    else:
+        direction = np.where(held, 0, direction)
+    both = rows[..., matrices].reshape(*rows.shape[:-1], 2, size, size)
     codes = rows[..., STATUS:VECTORS].astype(np.int32)
     return Solution(
-        rows[..., LOGLIK], codes[..., 0], codes[..., 1], codes[..., 2], rows[..., parts[0]],
-        rows[..., parts[1]], rows[..., parts[2]], rows[..., parts[3]].astype(bool),
-        matrices[..., 0, :, :], matrices[..., 1, :, :],
+        rows[..., LOGLIK], codes[..., 0], codes[..., 1], codes[..., 2], rows[..., x],
+        rows[..., score], direction, held, both[..., 0, :, :], both[..., 1, :, :],
     )  # fmt: skip
-
-
-def direction_in_row(size: int) -> slice:
-    return _parts(size)[2]
 
 
 @functools.cache
 def _parts(size: int) -> list[slice]:
-    starts = [VECTORS + i * size for i in range(5)]
+    starts = [VECTORS + i * size for i in range(4)]
     return list(map(slice, starts, [*starts[1:], None]))

@@ -1,5 +1,6 @@
 """Solve a problem: one fit, a batch, or either under a JAX transform."""
 
+import functools
 import os
 
 import jax
@@ -11,7 +12,7 @@ from jaxmle.engine.compiler import FEWEST_TUNED
 from jaxmle.engine.effort import Effort, is_conclusive
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.resident import solve_resident
-from jaxmle.engine.solution import CAUSE, STATUS, Solution, direction_in_row, from_rows
+from jaxmle.engine.solution import CAUSE, STATUS, Solution, from_rows
 from jaxmle.engine.traced import solve_traced
 from jaxmle.likelihood import checks, derivatives
 from jaxmle.likelihood.surface import Surface
@@ -67,13 +68,13 @@ def solve(problem: Problem, warm: bool = False) -> Solution:
 
 
 def _solve_single(problem: Problem, effort: Effort) -> Solution:
-    settings, programs = problem.settings, problem.programs
+    settings, programs, inputs = problem.settings, problem.programs, problem.inputs
     controls = np.array([problem.start, problem.lower, problem.upper], settings.dtype)
     with precision.scope(settings.dtype):
-        inputs = problem.inputs
         if settings.devices:
             inputs = placement.shared(inputs, problem.per_fit, settings.devices, True)
-        result = programs.ascent(inputs, controls, effort.quick(settings.dtype))
+        tactics = (Effort.quick if settings.devices else _placed_tactics)(effort, settings.dtype)
+        result = programs.ascent(inputs, controls, tactics)
         # Sleeping until a small fit is done takes longer than the fit.
         for _ in range(MOST_POLLS if programs.likelihood.largest < FEWEST_TUNED else 0):
             if result.is_ready():
@@ -84,18 +85,27 @@ def _solve_single(problem: Problem, effort: Effort) -> Solution:
             if (row[STATUS], row[CAUSE]) == (Status.NOT_FINITE, Cause.PLAIN):
                 raise checks.explain_start(problem.likelihood, problem.inputs, problem.start)
             if not is_conclusive(row, effort):
-                row = np.array(programs.thorough(inputs, controls, effort.thorough(settings.dtype)))
-                _narrow_culprits(problem, row)
+                row = np.asarray(
+                    programs.thorough(inputs, controls, effort.thorough(settings.dtype))
+                )
+                return _with_culprits(problem, from_rows(row, controls.shape[1]))
     return from_rows(row, controls.shape[1])
 
 
-def _narrow_culprits(problem: Problem, row: np.ndarray) -> None:
+@functools.lru_cache(maxsize=16)
+def _placed_tactics(effort: Effort, dtype: np.dtype) -> jax.Array:
+    """Moving an argument to the device is a tenth of the time of a small refit."""
+    return jax.device_put(effort.quick(dtype))
+
+
+def _with_culprits(problem: Problem, solution: Solution) -> Solution:
     """Forward mode spreads a NaN to every parameter; the reverse gradient tells whose it is."""
-    if row[CAUSE] == Cause.DERIVATIVE.value and not problem.likelihood.fused:
-        solution = from_rows(row.copy(), problem.layout.size)
-        broken = ~np.isfinite(batch.call(problem, _gradient, solution.x))
-        if broken.any():
-            row[direction_in_row(problem.layout.size)] = broken
+    if solution.cause != Cause.DERIVATIVE.value or problem.likelihood.fused:
+        return solution
+    broken = ~np.isfinite(batch.call(problem, _gradient, solution.x))
+    return (
+        solution._replace(direction=broken.astype(solution.x.dtype)) if broken.any() else solution
+    )
 
 
 def _gradient(surface: Surface, x: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Whether the model describes the data."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ NEGLIGIBLE, MILD = 0.1, 0.25
 MANY_BINS = 1000  # from here on, a deviance is nearly normal whatever the counts
 ALARM, ROUGH_ALARM = 1e-3, 1e-6  # p-values at which a plain fit warns
 MOST_TOYS, FEWEST_TOYS, TOY_ELEMENTS = 1999, 199, 2 * 10**6
+POOR = "The model does not describe the data, so the errors should not be trusted."
 MOST_CHEAP = 2 * 10**7  # elements, for a check that nobody asked for
 MOST_SIMULATED = 2000  # fits of a batch
 
@@ -80,9 +82,13 @@ def _sentence(statistic: float, dof: float, pvalue: float, method: str) -> str:
 
 
 def goodness_of_fit(
-    problem: Problem, solution: Solution, toys: int | None, seed: int
+    problem: Problem,
+    solution: Solution,
+    alone: Callable[[int], Problem],
+    toys: int | None,
+    seed: int,
 ) -> dict[str, Any]:
-    """The fields of a `Goodness`, as arrays over the fits."""
+    """The fields of a `Goodness`, as arrays over the fits. `alone(i)` is fit i by itself."""
     likelihood = problem.likelihood
     checks.require_distributions(likelihood, "goodness_of_fit()")
     if likelihood.weighted:
@@ -95,10 +101,10 @@ def goodness_of_fit(
     methods = np.full(count, "", object)
     if _has_sums(problem):
         table, methods, rough = _by_sums(problem, top, apart=len(terms) > 1)
-        # In a large batch, an approximation has to do where there are enough bins for one.
-        methods[
-            (toys is not None) | (rough & ((count <= MOST_SIMULATED) | (table[:, 0, 1] < 10)))
-        ] = ""
+        # An approximation has to do in a large batch with enough bins, and for repeated rows.
+        rough &= (count <= MOST_SIMULATED) | (table[:, 0, 1] < 10)
+        if toys is not None or (rough.any() and not alone(0).likelihood.repeated):
+            methods[rough | (toys is not None)] = ""
     pending = np.flatnonzero(usable & (methods == ""))
     if len(pending) > MOST_SIMULATED:
         raise ValueError(
@@ -106,8 +112,7 @@ def goodness_of_fit(
             f"{MOST_SIMULATED:,}. Test a part, as in fits[:100].goodness_of_fit()."
         )
     for i in pending:
-        one = problem if problem.fits is None else problem.take(i)
-        table[i], methods[i] = _by_simulation(one, top.take(i), toys, seed)
+        table[i], methods[i] = _by_simulation(alone(i), top.take(i), toys, seed)
     table[~usable], methods[~usable] = np.nan, "not tested: no maximum"
     return {"table": table, "methods": methods}
 
@@ -137,12 +142,7 @@ def quick_look(problem: Problem, solution: Solution) -> tuple[str, bool]:
     if not dof > 0 or (rough and not poor):
         return "", False
     line = _sentence(statistic, dof, pvalue, method) + "."
-    return (
-        line
-        + " The model does not describe the data, so the errors should not be trusted."
-        * bool(poor),
-        poor,
-    )
+    return (f"{line} {POOR}" if poor else line), poor
 
 
 def _as_batch(problem: Problem, solution: Solution) -> Solution:
@@ -221,28 +221,20 @@ def _by_simulation(
             samples.append(
                 [own[has_height(found)] for _, own in batch.call_each(toys, misfit.probes, found.x)]
             )
-    except ValueError as error:
-        raise ValueError(
-            "This test of fit needs toys. "
-            f"{str(error).split(' Pass simulate=')[0].split('; or pass')[0]}"
-        ) from None
+    except simulation.CannotSimulate as error:
+        raise ValueError(f"This test of fit needs toys. {error.args[0]}") from None
     columns = [np.concatenate(parts) for parts in zip(*samples, strict=True)]
     # Sums of squares add up, which is stronger than combining their ranks.
-    additive = [
-        c[:, :1] for c, term in zip(columns, terms, strict=True) if misfit.kind_of(likelihood, term)
+    pairs = [
+        (own, bool(misfit.kind_of(likelihood, t))) for own, t in zip(columns, terms, strict=True)
     ]
-    others = [
-        c[:, bool(misfit.kind_of(likelihood, term)) :]
-        for c, term in zip(columns, terms, strict=True)
-    ]
+    additive = [own[:, :1] for own, is_sum in pairs if is_sum]
+    others = [own[:, is_sum:] for own, is_sum in pairs]
     whole = np.column_stack([sum(additive), *others] if additive else others)
 
-    dofs = (
-        _by_sums(problem, top.take(None), len(terms) > 1)[0][0, :, 1]
-        if _has_sums(problem)
-        else None
-    )
-    if dofs is None:
+    if _has_sums(problem):
+        dofs = _by_sums(problem, top.take(None), len(terms) > 1)[0][0, :, 1]
+    else:
         dofs = np.append(sizes.sum(), sizes) * (1 - _fitted(top) / sizes.sum())
     pvalues = [_combined(own) for own in (whole, *columns)]
     names = " and ".join(dict.fromkeys(misfit.name_of(likelihood, term) for term in terms))

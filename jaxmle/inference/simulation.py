@@ -27,9 +27,14 @@ from jaxmle.likelihood.weighting import describe
 
 MOST_TOYS = 10_000_000
 MOST_ELEMENTS = 2**24  # of simulated data at one time
-OTHERWISE = "; or pass simulate=, a function (key, values) -> data"
+SIMULATE = "simulate=, a function (key, values) -> data"
 
 Simulate = Callable[[Array, dict[str, Any]], Any]
+
+
+class CannotSimulate(ValueError):
+    def __str__(self) -> str:
+        return f"{self.args[0]} Pass {SIMULATE}."
 
 
 def chunks(problem: Problem, count: Any, seed: Any) -> list[np.ndarray]:
@@ -69,7 +74,7 @@ def toy_problems(
         try:
             drawn = batch.call_each(problem, draw, tickets, shared=(truth,))
         except ValueError as error:
-            raise ValueError(f"{error} Pass simulate=, a function (key, values) -> data.") from None
+            raise CannotSimulate(str(error)) from None
         yield _with_values(problem, truth, drawn)
 
 
@@ -88,22 +93,19 @@ def maximised(toys: Problem, start: np.ndarray, pinned: Any = False, attempts: i
 
 
 def _check_replaceable(likelihood: Likelihood) -> None:
-    checks.require_distributions(likelihood, "Simulation", OTHERWISE)
-    terms = observed_terms(likelihood)
+    checks.require_distributions(likelihood, "Simulation", f"; or pass {SIMULATE}")
     if likelihood.repeated or likelihood.weighted:
-        raise ValueError(
-            f"Rows with `weights` or `frequencies` cannot be simulated: use bootstrap(){OTHERWISE}."
-        )
+        raise CannotSimulate("Rows with `weights` or `frequencies` cannot be simulated.")
+    terms = observed_terms(likelihood)
     shaping = likelihood.given([v for term in terms for v in _shaping(term)])
+    moving = likelihood.program.downstream(likelihood.sources)
     for term in terms:
         assert term.value is not None
-        if likelihood.given([term.value]) & shaping or term.value in likelihood.program.downstream(
-            likelihood.sources
-        ):
-            raise ValueError(
+        if likelihood.given([term.value]) & shaping or term.value in moving:
+            raise CannotSimulate(
                 f"The observed values of {describe(term)} also feed a distribution, as in an "
                 "autoregression, or depend on a parameter, so replacing them would not simulate "
-                "the model. Pass simulate=, a function (key, values) -> data."
+                "the model."
             )
 
 

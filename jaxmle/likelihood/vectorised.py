@@ -17,16 +17,32 @@ from jaxmle.distributions.special import polynomial
 from jaxmle.likelihood.program import Op
 
 
-@jax.custom_jvp
-def vector_log(x: Array) -> Array:
-    """Right to two units in the last place."""
+def _log(x: Array, excess: Array) -> Array:
+    """log x, given x - 1 as well. Right to three units in the last place."""
     bits = lax.bitcast_convert_type(x, np.int64)
     exponent = (bits - np.float64(math.sqrt(0.5)).view(np.int64)) >> 52
     mantissa = lax.bitcast_convert_type(bits - (exponent << 52), np.float64)
-    s = (mantissa - 1) / (mantissa + 1)
+    # Close to 1, the distance from 1 is known better than x itself.
+    excess = jnp.where(exponent == 0, excess, mantissa - 1)
+    s = excess / (excess + 2)
     series = polynomial(s * s, [2 / k for k in range(1, 23, 2)])
     result = exponent.astype(np.int32).astype(np.float64) * math.log(2) + s * series
     return jnp.where(x > 0, jnp.where(x < np.inf, result, x), jnp.where(x == 0, -np.inf, np.nan))
+
+
+@jax.custom_jvp
+def vector_log(x: Array) -> Array:
+    return _log(x, x - 1)
+
+
+@jax.custom_jvp
+def vector_log1p(x: Array) -> Array:
+    return _log(1 + x, x)
+
+
+@vector_log1p.defjvp
+def _vector_log1p_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return vector_log1p(*primals), tangents[0] / (1 + primals[0])
 
 
 @vector_log.defjvp
@@ -60,4 +76,4 @@ def _vector_power_rule(primals: tuple[Array, Array], tangents: Any) -> tuple[Arr
     return power, functools.reduce(jnp.add, parts)
 
 
-REPLACEMENTS = {"log": vector_log, "pow": vector_power}
+REPLACEMENTS = {"log": vector_log, "log1p": vector_log1p, "pow": vector_power}

@@ -65,6 +65,15 @@ def test_fitted_noise_level_is_calibrated_by_simulation_and_sees_a_wrong_curve()
     assert "simulation" in str(bent)
 
 
+def test_ragged_batch_is_tested_like_its_fits():
+    n = np.random.default_rng(0).poisson(0.7, 60)
+    data = {"n": jm.each([n, n[:6] + 1]), "x": jm.each([X, np.linspace(-1, 1, 6)])}
+    fits = jm.fit_batch(counts, data, {"rate": 1, "slope": 0})
+    test = fits.goodness_of_fit(toys=200)
+    assert test.dof.tolist() == [58, 4]
+    assert test.pvalue[0] == fits[0].goodness_of_fit(toys=200).pvalue
+
+
 def test_bare_log_density():
     x = np.random.default_rng(0).normal(size=200)
     fit = jm.fit(norm.logpdf, {"x": x}, {"loc": 0})

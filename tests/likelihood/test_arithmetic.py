@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from jaxmle.engine.compiler import REORDERED
 from jaxmle.likelihood.operations import COMPARISONS, LINEAR, REORDERABLE
-from jaxmle.likelihood.vectorised import vector_log, vector_power
+from jaxmle.likelihood.vectorised import vector_log, vector_log1p, vector_power
 
 SIZES = np.geomspace(1e-12, 30, 300)
 X = np.concatenate([SIZES, -SIZES * 1.01, [0, np.inf, -np.inf, np.nan]])
@@ -52,6 +52,7 @@ def test_vectorised_logarithm_and_power(options):
     x = np.concatenate([X, np.geomspace(1e-300, 1e300, 500), 1 + SIZES])
     base, exponent = np.meshgrid([-2.5, -1, 0, 0.3, 1, 7, 1e8, np.nan], [-3, -0.5, 0, 1, 2, 2.5, 3])
     with np.errstate(all="ignore"):
+        assert_allclose(jax.jit(vector_log1p, compiler_options=options)(x), np.log1p(x), rtol=1e-15)
         assert_allclose(jax.jit(vector_log, compiler_options=options)(x), np.log(x), rtol=1e-15)
         assert_allclose(
             jax.jit(vector_power, compiler_options=options)(base, exponent),
