@@ -111,7 +111,7 @@ def goodness_of_fit(
             f"{len(pending):,} of these fits need a simulation each, and the limit is "
             f"{MOST_SIMULATED:,}. Test a part, as in fits[:100].goodness_of_fit()."
         )
-    for i in pending:
+    for i in pending.tolist():
         table[i], methods[i] = _by_simulation(alone(i), top.take(i), toys, seed)
     table[~usable], methods[~usable] = np.nan, "not tested: no maximum"
     return {"table": table, "methods": methods}

@@ -76,4 +76,6 @@ def _vector_power_rule(primals: tuple[Array, Array], tangents: Any) -> tuple[Arr
     return power, functools.reduce(jnp.add, parts)
 
 
-REPLACEMENTS = {"log": vector_log, "log1p": vector_log1p, "pow": vector_power}
+REPLACEMENTS: dict[str, Any] = {"log1p": vector_log1p}
+if jax.__version_info__ < (0, 12):  # later compilers do better with their own
+    REPLACEMENTS |= {"log": vector_log, "pow": vector_power}
