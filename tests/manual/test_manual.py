@@ -38,6 +38,7 @@ def test_notebook(path):
     nbclient.execute(notebook, cwd=path.parent, timeout=600)
 
 
-def test_ci_calls_the_test_command_of_the_readme():
-    command = re.search(r"^python3 .*pytest.*$", PAGES[0].read_text(encoding="utf-8"), re.M)[0]
-    assert command in (ROOT / ".ci/run").read_text()
+def test_ci_calls_the_commands_of_the_readme():
+    commands = re.findall(r"^python3 .*$", PAGES[0].read_text(encoding="utf-8"), re.M)
+    assert len(commands) == 2
+    assert set(commands) <= set((ROOT / ".ci/run").read_text().splitlines())
