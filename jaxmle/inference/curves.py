@@ -13,8 +13,10 @@ CURVE_POINTS = 200
 
 def regression(fitted: FittedTerm) -> Points:
     mean, error, scatter = map(np.ravel, fitted.predict())
-    columns = _columns(fitted, _centre(fitted))
-    program = fitted.problem.likelihood.program
+    likelihood = fitted.problem.likelihood
+    program = likelihood.program
+    moving = program.downstream(likelihood.sources).intersection(_centre(fitted))
+    columns = _columns(fitted, list(moving))
     column = columns[0] if len(columns) == 1 else -1
     plain = column in fitted.labels and program.shape(column) == mean.shape
     if plain:

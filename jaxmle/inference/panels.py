@@ -49,7 +49,7 @@ def _content(fitted: FittedTerm) -> Points | Histogram | Survival | Image:
         return curves.with_both_errors(fitted)
     if isinstance(distribution, Bins) and rank == 1:
         return _binned(fitted)
-    if isinstance(distribution, Censored) and not distribution.distribution.batch_shape:
+    if isinstance(distribution, Censored) and rank == 1:
         return _survival(fitted)
     if not distribution.batch_shape and (rank, distribution.event_shape) == (1, ()):
         return _sample(fitted)
@@ -78,12 +78,15 @@ def _binned(fitted: FittedTerm) -> Histogram:
 
 
 def _survival(fitted: FittedTerm) -> Survival:
-    distribution, value = fitted.distribution, fitted.value
+    """With covariates, the model's curve is the average of the rows' own."""
+    distribution, value, weights = fitted.distribution, fitted.value, _weights(fitted)
     low, high = map(np.asarray, distribution.limits(value))
     grid = np.linspace(value.min(), value.max(), curves.CURVE_POINTS)
-    return Survival(
-        fitted.label, low, high, _weights(fitted), grid, np.exp(distribution.log_sf(grid))
-    )
+
+    def average(x: jax.Array) -> jax.Array:
+        return jnp.mean(weights * jnp.exp(distribution.log_sf(x))) / weights.mean()
+
+    return Survival(fitted.label, low, high, weights, grid, np.asarray(jax.lax.map(average, grid)))
 
 
 def _sample(fitted: FittedTerm) -> Histogram:
