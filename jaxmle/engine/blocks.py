@@ -16,6 +16,7 @@ import numpy as np
 from jaxmle.engine import placement, precision
 from jaxmle.engine.problem import Problem
 from jaxmle.likelihood.columns import aligned_empty
+from jaxmle.likelihood.likelihood import Likelihood
 from jaxmle.solver.lanes import LARGEST_SWEPT
 
 # The elements of a block's arrays, and its most lanes: a CPU's cache, or enough to fill a GPU.
@@ -24,10 +25,20 @@ PATIENT = 5.0  # seconds before a progress bar appears unasked
 
 
 def width_for(problem: Problem, derivatives: bool = True) -> int:
-    likelihood, devices = problem.likelihood, problem.settings.devices
-    elements, most = CPU_BLOCK if placement.is_cpu(devices) else GPU_BLOCK
-    size, per_lane = max(problem.layout.size, 1), likelihood.largest
-    elements *= 8 // problem.settings.dtype.itemsize
+    settings = problem.settings
+    return lanes(problem.likelihood, settings.dtype, settings.devices, derivatives)
+
+
+def lanes(
+    likelihood: Likelihood, dtype: np.dtype, devices: placement.Devices, derivatives: bool
+) -> int:
+    on_cpu = placement.is_cpu(devices)
+    # On a CPU, XLA's convolution across many lanes does their square of work, and can crash.
+    if on_cpu and likelihood.convolves:
+        return 1
+    elements, most = CPU_BLOCK if on_cpu else GPU_BLOCK
+    size, per_lane = max(likelihood.layout.size, 1), likelihood.largest
+    elements *= 8 // dtype.itemsize
     if derivatives:
         per_lane = max(per_lane * (1 if likelihood.fused else size), size * size)
     else:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxmle.engine import implicit, placement
-from jaxmle.engine.blocks import CPU_BLOCK, GPU_BLOCK
+from jaxmle.engine import implicit
+from jaxmle.engine.blocks import lanes
 from jaxmle.engine.effort import Effort
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.programs import Inputs, PerFit, Programs
@@ -62,8 +62,7 @@ def _solve_lanes(
     programs: Programs, per_fit: PerFit, inputs: Inputs, controls: Array, tactics: Array
 ) -> Any:
     count = len(controls)
-    elements, most = CPU_BLOCK if placement.is_cpu(None) else GPU_BLOCK
-    blocks = -(-count // max(min(elements // programs.likelihood.largest, most), 1))
+    blocks = -(-count // lanes(programs.likelihood, controls.dtype, None, derivatives=True))
 
     def pick(index: Array) -> tuple[Inputs, Array]:
         take = functools.partial(jnp.take, indices=index, axis=0, mode="clip")
@@ -72,9 +71,9 @@ def _solve_lanes(
         )
 
     brisk = tactics.at[0].min(200)
-    lanes = jnp.arange(blocks * -(-count // blocks)).reshape(blocks, -1)
-    rows = lax.map(lambda index: programs.ascend_many(per_fit, *pick(index), brisk), lanes)
-    rows = rows.reshape(lanes.size, -1)[:count]
+    groups = jnp.arange(blocks * -(-count // blocks)).reshape(blocks, -1)
+    rows = lax.map(lambda index: programs.ascend_many(per_fit, *pick(index), brisk), groups)
+    rows = rows.reshape(groups.size, -1)[:count]
 
     status = rows[:, STATUS]
     hopeless = (status == Status.NOT_FINITE.value) & (rows[:, CAUSE] == Cause.PLAIN.value)

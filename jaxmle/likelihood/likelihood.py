@@ -11,7 +11,7 @@ import numpy as np
 from jaxmle.likelihood import analysis
 from jaxmle.likelihood.binding import FACTORS, FREQUENCIES, WEIGHTS
 from jaxmle.likelihood.layout import Layout
-from jaxmle.likelihood.operations import is_factorising, is_reorderable
+from jaxmle.likelihood.operations import FACTORISING, is_reorderable, uses
 from jaxmle.likelihood.program import Values
 from jaxmle.likelihood.summation import Part, Summation
 from jaxmle.likelihood.terms import Term
@@ -63,7 +63,11 @@ class Likelihood:
 
     @functools.cached_property
     def factorises(self) -> bool:
-        return any(map(is_factorising, self.traced.program.ops))
+        return any(uses(op, FACTORISING) for op in self.traced.program.ops)
+
+    @functools.cached_property
+    def convolves(self) -> bool:
+        return any(uses(op, ["conv_general_dilated"]) for op in self.traced.program.ops)
 
     @functools.cached_property
     def even(self) -> np.ndarray:

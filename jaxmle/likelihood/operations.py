@@ -1,6 +1,6 @@
 """What is known about JAX's primitives. Any that is not listed takes the general path."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,8 @@ REORDERABLE = LINEAR | COMPARISONS | {
     "stop_gradient", "tanh",
 }  # fmt: skip
 
-_FACTORISING = {"fft", "ffi_call"} | {
+# These call a library for a factorisation or a transform.
+FACTORISING = {"fft", "ffi_call"} | {
     value.name for value in vars(lax.linalg).values() if isinstance(value, Primitive)
 }
 
@@ -83,18 +84,16 @@ def is_repeatable(op: Op) -> bool:
     return _is_trusted(op) and len(op.outputs) == 1 and _primitives(op) <= ELEMENTWISE
 
 
-def is_factorising(op: Op) -> bool:
-    """Whether it, or anything inside it, calls a library for a factorisation or a transform."""
+def uses(op: Op, names: Collection[str]) -> bool:
+    """Whether it, or anything inside it, is one of these primitives."""
 
     def holds(value: Any) -> bool:
         if isinstance(value, tuple | list):
             return any(map(holds, value))
         equations = getattr(getattr(value, "jaxpr", value), "eqns", ())
-        return any(
-            e.primitive.name in _FACTORISING or holds(list(e.params.values())) for e in equations
-        )
+        return any(e.primitive.name in names or holds(list(e.params.values())) for e in equations)
 
-    return op.name in _FACTORISING or holds(list(op.params.values()))
+    return op.name in names or holds(list(op.params.values()))
 
 
 def _is_trusted(op: Op) -> bool:
