@@ -138,7 +138,7 @@ class Density(Distribution):
 
     def _log_heights(self, start: Array, width: Array) -> Array:
         """At the nodes of panels, along a new first axis. An empty panel is moved inside."""
-        nodes = gauss_rule(NODES)[0].astype(start.dtype).reshape(-1, *[1] * start.ndim)
+        nodes = gauss_rule(NODES, start.dtype)[0].reshape(-1, *[1] * start.ndim)
         x, stretch = self._position(jnp.where(width == 0, 0.37, start + width * nodes))
         return self._evaluate(x) + jnp.log(stretch)
 
@@ -146,7 +146,7 @@ class Density(Distribution):
         heights = jnp.exp(
             self._log_heights(edge, jnp.where(forwards, width, -width)) - self.log_top
         )
-        return width * jnp.tensordot(gauss_rule(NODES)[1].astype(edge.dtype), heights, 1)
+        return width * jnp.tensordot(gauss_rule(NODES, edge.dtype)[1], heights, 1)
 
     def _areas(self, edges: Array) -> Array:
         edges = edges.reshape(-1, *[1] * len(self.batch_shape))
@@ -198,7 +198,7 @@ class Density(Distribution):
 
 
 def _rule(edges: Array) -> tuple[Array, Array]:
-    nodes, weights = (part.astype(edges.dtype) for part in gauss_rule(NODES))
+    nodes, weights = gauss_rule(NODES, edges.dtype)
     widths = jnp.diff(edges)[:, None]
     return edges[:-1, None] + widths * nodes, widths * weights
 

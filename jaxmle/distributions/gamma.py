@@ -7,6 +7,7 @@ integral of a smooth, falling function, by a fixed Gauss rule that differentiate
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,15 +62,15 @@ def poisson_peak(count: Array, pivot: Array) -> Array:
 
 
 @functools.cache
-def gauss_rule(count: int) -> tuple[np.ndarray, np.ndarray]:
+def gauss_rule(count: int, dtype: Any = float) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights on (0, 1)."""
     nodes, weights = np.polynomial.legendre.leggauss(count)
-    return (nodes + 1) / 2, weights / 2
+    return ((nodes + 1) / 2).astype(dtype), (weights / 2).astype(dtype)
 
 
 def _integral(exponent: Callable[..., Array], end: Array, *arguments: Array) -> Array:
     """Of exp(exponent(u, *arguments)) from 0 to `end`."""
-    nodes, weights = (part.astype(end.dtype) for part in gauss_rule(NODES))
+    nodes, weights = gauss_rule(NODES, end.dtype)
     heights = jnp.exp(exponent(end[..., None] * nodes, *(a[..., None] for a in arguments)))
     return end * jnp.sum(heights * weights, axis=-1)
 

@@ -103,7 +103,7 @@ class MultivariateNormal(Distribution):
         nearest = lax.stop_gradient(jnp.clip(0, z[:-1], z[1:]))
         low = jnp.maximum(z[:-1], nearest - 8)
         high = jnp.minimum(z[1:], nearest + 8)
-        nodes, weights = (part.astype(z.dtype) for part in gauss_rule(48))
+        nodes, weights = gauss_rule(48, z.dtype)
         z = low[:, None] + (high - low)[:, None] * nodes
         given = Normal(self.loc[1] + self.factor[1, 0] * z[..., None], self.factor[1, 1])
         shares = (high - low)[:, None] * weights * jnp.exp(Normal().log_prob(z))

@@ -125,7 +125,7 @@ class Voigt(Family):
         x = fold(signed)
         weights, gaps = _trapezoid(x)
         wings = jnp.sum(weights * jnp.arctan2(y[..., None], gaps), axis=-1) / math.pi
-        nodes, shares = (part.astype(x.dtype) for part in gauss_rule(64))
+        nodes, shares = gauss_rule(64, x.dtype)
         span = jnp.where(y < REACH, REACH - y, 0)[..., None]
         s, far = REACH - span * (1 - nodes), x[..., None]
         poles = jnp.sum(span * shares * _pole(far, s) * jnp.sin(2 * far * s), axis=-1)

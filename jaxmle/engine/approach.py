@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxmle.engine import batch, precision
 from jaxmle.engine.finish import Normalised
 from jaxmle.engine.problem import Problem
+from jaxmle.engine.programs import input_axes
 from jaxmle.likelihood import derivatives
 from jaxmle.likelihood.binding import Skeleton
 from jaxmle.likelihood.surface import Surface
@@ -34,18 +35,12 @@ def approached(problem: Problem) -> Problem:
         run = functools.partial(problem.programs.call_one, stage)
         inputs = lax.stop_gradient(problem.inputs)
         if problem.fits is not None:
-            axes = (
-                tuple(0 if own else None for own in problem.per_fit),
-                *[0 if ends[0].ndim > 1 else None] * 3,
-            )
+            axes = input_axes(problem.per_fit), *[0 if ends[0].ndim > 1 else None] * 3
             run = jax.vmap(run, axes, axis_size=problem.fits)
         return problem._replace(start=run(inputs, *ends))
     if problem.fits is None:
         return problem._replace(start=batch.call(problem, stage, *ends))
-    shape = (problem.fits, problem.layout.size)
-    return problem._replace(
-        start=batch.call_each(problem, stage, *(np.broadcast_to(a, shape) for a in ends))
-    )
+    return problem._replace(start=batch.call_each(problem, stage, *problem.controls_by_fit()))
 
 
 @functools.cache

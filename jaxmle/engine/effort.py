@@ -49,10 +49,14 @@ class Effort(NamedTuple):
 
 def is_conclusive(rows: np.ndarray, effort: Effort) -> Any:
     """Whether the first ascent has said all that there is to say, or spent all the steps."""
-    status = rows[..., STATUS]
-    hopeless = (status == Status.NOT_FINITE.value) & (rows[..., CAUSE] == Cause.PLAIN.value)
+    hopeless = is_hopeless(rows) & (not effort.rescue_starts)
     spent = rows[..., STEPS] >= effort.max_steps
-    return (status <= Status.AT_BOUND.value) | (hopeless & (not effort.rescue_starts)) | spent
+    return (rows[..., STATUS] <= Status.AT_BOUND.value) | hopeless | spent
+
+
+def is_hopeless(rows: Any) -> Any:
+    """Whether W itself is not finite at the start."""
+    return (rows[..., STATUS] == Status.NOT_FINITE.value) & (rows[..., CAUSE] == Cause.PLAIN.value)
 
 
 @functools.lru_cache(maxsize=64)

@@ -13,7 +13,7 @@ with jax.core.eval_context():
 
 def under_transform() -> bool:
     """Whether `jit`, `vmap`, `grad` or the like is tracing the caller."""
-    return not get_opaque_trace_state() == _EAGER  # noqa: SIM201 (it defines only ==)
+    return bool(get_opaque_trace_state() != _EAGER)
 
 
 def working_dtype(requested: Any = None) -> np.dtype:

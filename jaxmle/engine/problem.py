@@ -50,6 +50,12 @@ class Problem(NamedTuple):
     def fixed(self) -> tuple[Any, ...]:
         return self.inputs[: len(self.layout.slots)]
 
+    def controls_by_fit(self) -> list[np.ndarray]:
+        """The start, the lower and the upper bounds of a batch, each with a row per fit."""
+        assert self.fits is not None
+        shape = (self.fits, self.layout.size)
+        return [np.broadcast_to(a, shape) for a in (self.start, self.lower, self.upper)]
+
     def with_covariance(self, kind: str) -> "Problem":
         settings = self.settings
         if kind == settings.covariance:

@@ -27,6 +27,11 @@ Inputs = Sequence[Any]
 PerFit = tuple[bool, ...]
 
 
+def input_axes(per_fit: PerFit) -> tuple[int | None, ...]:
+    """For a `vmap` over the fits."""
+    return tuple(0 if own else None for own in per_fit)
+
+
 class Programs:
     """Each is compiled on first use.
 
@@ -51,8 +56,10 @@ class Programs:
 
     def nested(self, function: Callable[..., Any], *static: Any) -> Any:
         """`function(self, *static, ...)`, without the options that a transform forbids."""
-        program = jax.jit(functools.partial(function, self, *static))
-        return self._nested.setdefault((function, static), program)
+        key = function, static
+        if key not in self._nested:
+            self._nested[key] = jax.jit(functools.partial(function, self, *static))
+        return self._nested[key]
 
     def surface(self, inputs: Inputs) -> Surface:
         if self.devices:
@@ -119,7 +126,7 @@ class Programs:
         arrays: Any,
         shared: Any,
     ) -> Any:
-        axes = tuple(0 if own else None for own in per_fit)
+        axes = input_axes(per_fit)
         one = functools.partial(self.call_one, function)
         return jax.vmap(one, (axes, *[0] * len(arrays), *[None] * len(shared)))(
             inputs, *arrays, *shared
@@ -142,7 +149,7 @@ class Programs:
                 for own in (True, False)
             ]
 
-        axes = tuple(0 if flag else None for flag in per_fit)
+        axes = input_axes(per_fit)
         own, shared = jax.vmap(split, (axes,), [0, None])(inputs) if any(per_fit) else split(inputs)
 
         def across(function: Callable[..., Any], *arrays: Any) -> Any:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.engine import batch, placement, precision
+from jaxmle.engine import batch, precision
 from jaxmle.engine.blocks import width_for
 from jaxmle.engine.effort import Effort
 from jaxmle.engine.problem import Problem
@@ -21,8 +21,7 @@ def solve_resident(problem: Problem, effort: Effort) -> Solution:
     dtype, count, width = problem.settings.dtype, problem.fits, width_for(problem)
     program, shape = problem.likelihood.program, (count, problem.layout.size)
     with precision.scope(dtype):
-        inputs = placement.shared(problem.inputs, problem.per_fit, None, False)
-        inputs = jax.device_put(inputs)
+        inputs = jax.device_put(problem.inputs)
         ends = [jnp.asarray(a, dtype) for a in (problem.start, problem.lower, problem.upper)]
         controls = jnp.stack([jnp.broadcast_to(a, shape) for a in ends], axis=1)
         tactics = jax.device_put(

@@ -43,6 +43,11 @@ class Solution(NamedTuple):
         variances = xp.diagonal(self.covariance, axis1=-2, axis2=-1)
         return xp.where(self.held, np.nan, xp.sqrt(xp.where(self.held, 1, variances)))
 
+    def as_batch(self) -> "Solution":
+        """On the host, with a leading axis of fits even if there is only one."""
+        solution = Solution(*map(np.asarray, self))
+        return solution if solution.status.ndim else solution.take(None)
+
     def take(self, index: Any) -> "Solution":
         return Solution(*(field[index] for field in self))
 

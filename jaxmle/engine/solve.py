@@ -9,10 +9,10 @@ import numpy as np
 from jaxmle.engine import batch, placement, precision
 from jaxmle.engine.approach import approached
 from jaxmle.engine.compiler import FEWEST_TUNED
-from jaxmle.engine.effort import Effort, is_conclusive
+from jaxmle.engine.effort import Effort, is_conclusive, is_hopeless
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.resident import solve_resident
-from jaxmle.engine.solution import CAUSE, STATUS, Solution, from_rows
+from jaxmle.engine.solution import STATUS, Solution, from_rows
 from jaxmle.engine.traced import solve_traced
 from jaxmle.likelihood import checks, derivatives
 from jaxmle.likelihood.surface import Surface
@@ -54,10 +54,7 @@ def solve(problem: Problem, warm: bool = False) -> Solution:
     placed = [array.devices() for array, flag in own if flag and isinstance(array, jax.Array)]
     if placed and settings.devices is None and not placement.is_cpu(None):
         return solve_resident(problem, effort)
-    shape = (problem.fits, problem.layout.size)
-    start, lower, upper = (
-        np.broadcast_to(a, shape) for a in (problem.start, problem.lower, problem.upper)
-    )
+    start, lower, upper = problem.controls_by_fit()
     with _explaining_failures:
         solution = batch.solve_many(
             problem, start, lower, upper, effort, progress=settings.progress
@@ -82,7 +79,7 @@ def _solve_single(problem: Problem, effort: Effort) -> Solution:
             _give_way()
         row = np.asarray(result)
         if row[STATUS] > WORST_OK:
-            if (row[STATUS], row[CAUSE]) == (Status.NOT_FINITE, Cause.PLAIN):
+            if is_hopeless(row):
                 raise checks.explain_start(problem.likelihood, problem.inputs, problem.start)
             if not is_conclusive(row, effort):
                 row = np.asarray(

@@ -11,12 +11,12 @@ from jax.custom_batching import custom_vmap
 
 from jaxmle.engine import implicit
 from jaxmle.engine.blocks import lanes
-from jaxmle.engine.effort import Effort
+from jaxmle.engine.effort import Effort, is_hopeless
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.programs import Inputs, PerFit, Programs
-from jaxmle.engine.solution import CAUSE, STATUS, Solution, from_rows
+from jaxmle.engine.programs import Inputs, PerFit, Programs, input_axes
+from jaxmle.engine.solution import STATUS, Solution, from_rows
 from jaxmle.solver.maximise import plain_basis
-from jaxmle.solver.status import Cause, Status
+from jaxmle.solver.status import Status
 
 
 def solve_traced(problem: Problem, effort: Effort) -> Solution:
@@ -29,10 +29,7 @@ def for_each_fit(problem: Problem, function: Callable[..., Any], tactics: Any, *
     controls = jnp.stack(jnp.broadcast_arrays(*ends), axis=-2).astype(problem.settings.dtype)
     program = programs.nested(function)
     if problem.fits is not None:
-        axes = (
-            tuple(0 if flag else None for flag in problem.per_fit),
-            0 if controls.ndim > 2 else None,
-        )
+        axes = input_axes(problem.per_fit), 0 if controls.ndim > 2 else None
         program = jax.vmap(program, (*axes, None, *[0] * len(own)), axis_size=problem.fits)
     return program(problem.inputs, controls, tactics, *own)
 
@@ -75,9 +72,7 @@ def _solve_lanes(
     rows = lax.map(lambda index: programs.ascend_many(per_fit, *pick(index), brisk), groups)
     rows = rows.reshape(groups.size, -1)[:count]
 
-    status = rows[:, STATUS]
-    hopeless = (status == Status.NOT_FINITE.value) & (rows[:, CAUSE] == Cause.PLAIN.value)
-    doubtful = (status > Status.AT_BOUND.value) & ~hopeless
+    doubtful = (rows[:, STATUS] > Status.AT_BOUND.value) & ~is_hopeless(rows)
     (queue,) = jnp.nonzero(doubtful, size=count)
 
     def examine(i: Array, results: Any) -> Any:

@@ -15,7 +15,7 @@ def regression(fitted: FittedTerm) -> Points:
     mean, error, scatter = map(np.ravel, fitted.predict())
     likelihood = fitted.problem.likelihood
     program = likelihood.program
-    moving = program.downstream(likelihood.sources).intersection(_centre(fitted))
+    moving = likelihood.moving.intersection(_centre(fitted))
     columns = _columns(fitted, list(moving))
     column = columns[0] if len(columns) == 1 else -1
     plain = column in fitted.labels and program.shape(column) == mean.shape

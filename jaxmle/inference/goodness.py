@@ -95,7 +95,7 @@ def goodness_of_fit(
         raise ValueError(
             "With `weights` the rows are not draws from the model, so no test of fit is calibrated."
         )
-    top, terms = _as_batch(problem, solution), simulation.observed_terms(likelihood)
+    top, terms = solution.as_batch(), simulation.observed_terms(likelihood)
     count, usable = len(top.x), has_height(top)
     table = np.full((count, len(terms) + 1, 3), np.nan)
     methods = np.full(count, "", object)
@@ -136,18 +136,13 @@ def quick_look(problem: Problem, solution: Solution) -> tuple[str, bool]:
     likelihood = problem.likelihood
     if not _has_sums(problem) or likelihood.weighted or likelihood.largest > MOST_CHEAP:
         return "", False
-    table, (method,), (rough,) = _by_sums(problem, _as_batch(problem, solution), apart=False)
+    table, (method,), (rough,) = _by_sums(problem, solution.as_batch(), apart=False)
     statistic, dof, pvalue = table[0, 0]
     poor = pvalue < (ROUGH_ALARM if rough else ALARM)
     if not dof > 0 or (rough and not poor):
         return "", False
     line = _sentence(statistic, dof, pvalue, method) + "."
     return (f"{line} {POOR}" if poor else line), poor
-
-
-def _as_batch(problem: Problem, solution: Solution) -> Solution:
-    solution = Solution(*map(np.asarray, solution))
-    return solution.take(None) if problem.fits is None else solution
 
 
 def _has_sums(problem: Problem) -> bool:

@@ -14,7 +14,7 @@ from jaxmle.engine.remodel import Terms, remodel
 from jaxmle.engine.solution import Solution
 from jaxmle.engine.solve import solve
 from jaxmle.inference import interval, simulation
-from jaxmle.inference.slices import Slicer, has_height
+from jaxmle.inference.slices import Slicer
 from jaxmle.likelihood import checks
 from jaxmle.likelihood.surface import Surface
 from jaxmle.warning import warn
@@ -195,12 +195,7 @@ def _by_toys(
             toys = toys._replace(lower=data.problem.lower)
             free = simulation.maximised(toys, truth)
             held = [simulation.maximised(toys, point, data.pinned) for point in tested]
-            drops = np.array(
-                [
-                    np.where(has_height(free) & has_height(h), free.loglik - h.loglik, np.nan)
-                    for h in held
-                ]
-            )
+            drops = simulation.drops(free, held)
             found.append(
                 2 * np.maximum(drops, 0) * (free.x[:, data.index] < tested[:, data.index, None])
             )

@@ -44,7 +44,7 @@ def kind_of(likelihood: Likelihood, term: Term) -> str | None:
     if isinstance(variables, Counts | Binomial):
         return DEVIANCE
     names = _KNOWN_ERRORS.get(type(variables))
-    moving = likelihood.program.downstream(likelihood.sources)
+    moving = likelihood.moving
     return CHI2 if names and moving.isdisjoint(getattr(variables, name) for name in names) else None
 
 

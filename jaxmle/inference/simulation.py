@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jaxmle.engine.posing import repose
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.remodel import Terms, remodel
 from jaxmle.engine.solution import Solution
+from jaxmle.inference.slices import has_height
 from jaxmle.likelihood import checks
 from jaxmle.likelihood.binding import FREQUENCIES
 from jaxmle.likelihood.columns import Each, column_names
@@ -92,16 +93,21 @@ def maximised(toys: Problem, start: np.ndarray, pinned: Any = False, attempts: i
     )
 
 
+def drops(free: Solution, held: Sequence[Solution]) -> np.ndarray:
+    """How far each of the `held` fits is below the `free` one; NaN where either failed."""
+    known = [has_height(free) & has_height(one) for one in held]
+    return np.where(known, [free.loglik - one.loglik for one in held], np.nan)
+
+
 def _check_replaceable(likelihood: Likelihood) -> None:
     checks.require_distributions(likelihood, "Simulation", f"; or pass {SIMULATE}")
     if likelihood.repeated or likelihood.weighted:
         raise CannotSimulate("Rows with `weights` or `frequencies` cannot be simulated.")
     terms = observed_terms(likelihood)
     shaping = likelihood.given([v for term in terms for v in _shaping(term)])
-    moving = likelihood.program.downstream(likelihood.sources)
     for term in terms:
         assert term.value is not None
-        if likelihood.given([term.value]) & shaping or term.value in moving:
+        if likelihood.given([term.value]) & shaping or term.value in likelihood.moving:
             raise CannotSimulate(
                 f"The observed values of {describe(term)} also feed a distribution, as in an "
                 "autoregression, or depend on a parameter, so replacing them would not simulate "

@@ -46,9 +46,7 @@ class Slicer:
             raise TypeError("Profiles and contours cannot be computed under jit, vmap or grad.")
         self.problem = problem.with_covariance("hessian")
         self.names = problem.layout.names
-        self.top = Solution(*map(np.asarray, solution))
-        if problem.fits is None:
-            self.top = self.top.take(None)
+        self.top = solution.as_batch()
         # A weighted W is no log-likelihood. It is scaled to be one on average, and what remains
         # for each parameter, its `inflation`, multiplies the drop that is looked for.
         self.corrected = problem.likelihood.weighted and problem.settings.covariance == "sandwich"

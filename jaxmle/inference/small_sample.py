@@ -11,7 +11,6 @@ from jaxmle.engine import batch
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.solution import Solution
 from jaxmle.inference import simulation
-from jaxmle.inference.slices import has_height
 from jaxmle.likelihood import checks, derivatives, information
 from jaxmle.likelihood.surface import Surface
 from jaxmle.solver.status import Status
@@ -65,12 +64,7 @@ def bartlett_factors(
         held = [
             simulation.maximised(toys, truth, np.arange(len(truth)) == index) for index in indices
         ]
-        drops.append(
-            [
-                np.where(has_height(free) & has_height(h), free.loglik - h.loglik, np.nan)
-                for h in held
-            ]
-        )
+        drops.append(simulation.drops(free, held))
     found: np.ndarray = np.concatenate(drops, axis=1)
     if (failed := np.isnan(found).mean()) > 0.01:
         warn(

@@ -32,8 +32,8 @@ class Likelihood:
         self.sources = [v for v, some in zip(program.inputs, free, strict=False) if len(some)]
         self.repeated = any(slot.name == FREQUENCIES for slot in traced.slots)
         self.weighted = any(slot.name == WEIGHTS for slot in traced.slots)
-        moving = program.downstream(self.sources) & program.upstream(self.rows)
-        self.largest = max([1, *map(program.size, moving)])
+        self.moving = program.downstream(self.sources)  # what depends on a free parameter
+        self.largest = max([1, *map(program.size, self.moving & program.upstream(self.rows))])
 
         outputs = _differentiated(self.terms)
         active = analysis.active_variables(program, self.sources, outputs)

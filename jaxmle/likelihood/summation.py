@@ -46,7 +46,6 @@ class Summation:
     ) -> None:
         self.builder = Builder(extending=program)
         self.sources = sources
-        self.fused = fused
         self.program = self.builder.program
         self.stored: set[int] = set()  # to compute once, however cheap
         cut = [self._in_blocks(term, block_elements, fewest_rows) for term in terms]
