@@ -61,3 +61,19 @@ def test_published_problems_through_observe(name):
         assert abs(fit.values[parameter] - known["estimates"][parameter]) < 1e-6 * error
         assert_allclose(fit.errors[parameter], error, rtol=1e-6)
     assert len(fit.plot().axes) == 2
+
+
+@pytest.mark.skipif(not PUBLISHED, reason=reference.ABSENT)
+def test_budworm_ld50_is_the_interval_of_the_reparametrised_model():
+    problem, model = PUBLISHED["budworm_logit"], OBSERVED["budworm_logit"]
+    direct = jm.fit(
+        lambda ldose, male, n, k, ld50, a_m, slope: model(
+            ldose, male, n, k, -ld50 * slope, a_m, slope
+        ),
+        problem["data"],
+        {"ld50": 3, "a_m": -2, "slope": 1},
+    )
+    ends = jm.fit(model, problem["data"], problem["start"]).interval(
+        lambda a_f, slope: -a_f / slope, cl=0.95
+    )
+    assert_allclose(ends, direct.interval("ld50", cl=0.95), rtol=1e-5)

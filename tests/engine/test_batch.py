@@ -1,5 +1,6 @@
 """Batches as users need them: mixed fortunes, ragged data, devices and files."""
 
+import itertools
 import os
 import socket
 import subprocess
@@ -15,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxmle as jm
 from benchmarks import spots
 from benchmarks.timing import flat
+from jaxmle.engine.blocks import Blocks
 from jaxmle.engine.effort import Effort
 from jaxmle.engine.resident import solve_resident
 
@@ -117,6 +119,22 @@ def test_a_nan_does_not_reach_other_fits_through_a_convolution(reach):
     fits = jm.fit_batch(model, {"y": blurred(3, 2, np)}, start)
     assert fits.ok.tolist() == [True, False, False, True]
     assert_allclose(fits.values["width"][fits.ok], 2)
+
+
+def test_an_interrupt_stops_a_batch_before_its_remaining_blocks(images, monkeypatch):
+    grid, counts, starts, _ = images
+    many, begun = Blocks.many, itertools.count()
+
+    def interrupted(*arguments):
+        if next(begun) == 5:
+            raise KeyboardInterrupt
+        return many(*arguments)
+
+    monkeypatch.setattr(Blocks, "many", interrupted)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    with pytest.raises(KeyboardInterrupt):
+        spots.fit(grid, np.tile(counts, (50, 1, 1)), np.tile(starts, (50, 1)))
+    assert next(begun) < 30  # of over 400
 
 
 def test_progress_bar(capsys):

@@ -140,6 +140,15 @@ def test_ode(adjoint, closed_decay):
     assert_same(jm.fit(model, {"y": DECAY}, START), closed_decay)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_solver_that_raises_gets_the_cure():
+    def model(y, first, rate):
+        return norm.logpdf(y, solved(first, rate, adjoint=diffrax.ForwardMode(), max_steps=10))
+
+    with pytest.raises(ValueError, match="throw=False"):
+        jm.fit(model, {"y": DECAY}, START)
+
+
 def test_model_with_only_a_first_derivative(closed_decay):
     def on_host(function, x):
         return jax.pure_callback(

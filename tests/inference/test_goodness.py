@@ -53,6 +53,21 @@ def test_p_is_uniform(bins, rate):
     assert stats.kstest(pvalues, "uniform").pvalue > 1e-3
 
 
+@pytest.mark.parametrize("rate", [0.3, 20])
+def test_p_is_uniform_over_very_many_bins(rate):
+    x, rng = np.linspace(-1, 1, 10**5), np.random.default_rng(0)
+    n = rng.poisson(rate, (60, len(x)))
+    fits = jm.fit_batch(counts, {"n": jm.each(n), "x": x}, {"rate": rate, "slope": 0})
+    assert stats.kstest(fits.goodness_of_fit().pvalue, "uniform").pvalue > 1e-3
+
+
+def test_false_alarms_are_rare(recwarn):
+    rng = np.random.default_rng(0)
+    for rate in np.tile([0.5, 5, 20], 1000):
+        jm.fit(counts, {"n": rng.poisson(rate, 60), "x": X}, {"rate": rate, "slope": 0})
+    assert len(recwarn) < 0.003 * 3000
+
+
 def test_fitted_noise_level_is_calibrated_by_simulation_and_sees_a_wrong_curve():
     def model(x, y, a, b, sigma):
         return jm.observe(y, Normal(a + b * x, sigma))
