@@ -63,10 +63,10 @@ def summarise(estimates: Estimates, notes: Sequence[str]) -> summary.Summary:
 
 
 def is_traced(estimates: Estimates) -> bool:
-    status = estimates.solution.status
-    return isinstance(status, jax.core.Tracer) or not isinstance(
-        status, np.ndarray | np.generic | jax.Array
-    )
+    # Under `grad` alone the status is concrete, and only what has a derivative is traced.
+    return any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(estimates)
+    ) or not isinstance(estimates.solution.status, np.ndarray | np.generic | jax.Array)
 
 
 def frame(estimates: Estimates) -> Any:

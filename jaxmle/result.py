@@ -247,7 +247,7 @@ def tested(fit: Fit) -> Fit:
 
 
 def _warned(fit: Fit) -> Fit:
-    if fit.ok is False:
+    if fit.ok is False and not is_traced(fit._estimates):
         warn(f"{fit.status}: {fit.message}")
     return fit
 

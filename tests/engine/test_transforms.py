@@ -37,6 +37,24 @@ def test_derivatives_of_values_errors_and_w():
         assert_allclose(jax.jacrev(summary)(X), jax.jacrev(closed_form)(X), atol=1e-10)
 
 
+def test_a_fit_that_is_not_ok_has_its_status_under_grad_alone():
+    def model(x, a, b):
+        return norm.logpdf(x, a + b)
+
+    def loglik(x):
+        fit = jm.fit(model, {"x": x}, {"a": 0.0, "b": 0.0})
+        assert repr(fit).startswith("A traced fit")
+        with pytest.raises(TypeError, match="no message"):
+            _ = fit.message
+        return fit.loglik, fit
+
+    with jax.enable_x64():
+        slopes, fit = jax.grad(loglik, has_aux=True)(jnp.asarray(X))
+    assert fit.status is jm.Status.NOT_IDENTIFIED
+    assert "not identified" in fit.message
+    assert_allclose(slopes, np.mean(X) - X, atol=1e-8)
+
+
 def test_follows_the_callers_float32():
     fit = jax.jit(normal_fit)(X)
     assert fit.ok
