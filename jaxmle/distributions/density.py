@@ -12,7 +12,8 @@ from jax import Array, lax
 from jaxmle.distributions import closure
 from jaxmle.distributions.base import Distribution, Shape, Tails, as_float, penalty
 from jaxmle.distributions.gamma import gauss_rule
-from jaxmle.distributions.special import both_tails, checked
+from jaxmle.distributions.special import both_tails
+from jaxmle.distributions.validity import nan_unless
 
 NODES = 16  # in each panel
 PANELS, SPLITS = 48, 48  # equal ones to begin with, and how often the worst may be halved
@@ -104,7 +105,8 @@ class Density(Distribution):
             picks = (jnp.linspace(0, 1, CHECK_VALUES) * (value.size - 1)).astype(int)
             edges.append(frozen._place(jnp.nan_to_num(lax.stop_gradient(value).ravel()[picks])))
         finer = jnp.log(frozen._areas(jnp.sort(jnp.concatenate(edges))).sum(axis=0))
-        return checked(log_total, jnp.abs(finer - lax.stop_gradient(log_total))) + self.log_top
+        accurate = jnp.abs(finer - log_total) < 10 * jnp.finfo(finer.dtype).eps ** 0.5
+        return log_total + self.log_top + nan_unless(accurate, "INTEGRAL")
 
     def _evaluate(self, x: Array) -> Array:
         shape = jnp.broadcast_shapes(x.shape, self.batch_shape)

@@ -157,16 +157,3 @@ def log_normal_tail(z: Array) -> Array:
     asymptote = jnp.log(series / far) - 0.5 * far * far - HALF_LOG_2PI
     near = jnp.log(0.5 * lax.erfc(jnp.where(z > limit, 0, z) * math.sqrt(0.5)))
     return jnp.where(z > limit, asymptote, near)
-
-
-@jax.custom_jvp
-def checked(value: Array, error: Array) -> Array:
-    """`value`. A fit looks at its numerical `error` at the end, and at no other point."""
-    return value
-
-
-@checked.defjvp
-def _checked_rule(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    return primals[0], tangents[0]

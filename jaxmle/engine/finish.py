@@ -81,8 +81,7 @@ def evaluated(surface: Surface, x: Array) -> Maximum:
 def _unless_inaccurate(surface: Surface, end: Maximum) -> Maximum:
     errors = surface.likelihood.program.errors
     values = surface.evaluate(end.x, errors)
-    allowed = 10 * jnp.finfo(end.x.dtype).eps ** 0.5
-    wrong = jnp.isfinite(end.value) & ~(sum(values[v].max() for v in errors) < allowed)
+    wrong = jnp.isfinite(end.value) & jnp.isnan(sum(values[v] for v in errors))
     failed = end._replace(
         status=jnp.int32(Status.STALLED),
         cause=jnp.int32(Cause.INTEGRAL),

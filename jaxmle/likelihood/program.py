@@ -13,6 +13,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxmle.distributions.validity import TAG
+
 Values = dict[int, Any]  # arrays, by the number of their variable
 
 # Where the rules of mathematical functions live. Elsewhere in JAX, a rule may wrap a user's.
@@ -137,9 +139,11 @@ class Builder:
         types = self.program.types
         if op.name == "jit":
             return self.inline(op.params["jaxpr"], op.inputs, mend)
-        if (library_rule(op.params) or "").startswith("_checked_rule"):
-            self.program.errors.append(op.inputs[1])
-            return op.inputs[:1]
+        if op.name == "name" and op.params["name"].startswith(TAG):
+            self.program.errors.append(op.inputs[0])
+            zero = self.new_variable(kinds[0])
+            self.program.literals[zero] = np.zeros((), kinds[0].dtype)
+            return [zero]
         if op.name == "convert_element_type" and types[op.inputs[0]].dtype == kinds[0].dtype:
             return op.inputs
         if mend and self.mend and (replacement := self.mend(self.program, op)):
