@@ -7,7 +7,9 @@ nav:
   - results.md
   - troubleshooting.md
   - intervals.md
+  - goodness.md
   - inference.md
+  - limits.md
   - batches.md
   - differentiation.md
   - migrating.md

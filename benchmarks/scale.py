@@ -38,9 +38,7 @@ def measured(workload: str, call: Callable[[], Any]) -> Row:
     if not np.mean(fit.ok) > 0.999:
         raise AssertionError(f"{workload} failed: {fit}")
     extra = (
-        max(readings)
-        - before
-        - sum(leaf.nbytes for leaf in jax.tree.leaves(fit._estimates.solution))
+        max(readings) - before - sum(leaf.nbytes for leaf in jax.tree.leaves(fit._record.solution))
     )
     return Row(workload, seconds, remark=f"{max(extra, 0) / 1e6:.0f} MB beyond data and results")
 

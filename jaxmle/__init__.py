@@ -10,8 +10,8 @@ from jaxmle.inference.limit import Limit
 from jaxmle.inference.profile import Profile
 from jaxmle.inference.ratio import Ratio
 from jaxmle.inference.study import Study
-from jaxmle.likelihood.columns import each
-from jaxmle.likelihood.terms import observe, observe_xy
+from jaxmle.model.data import each
+from jaxmle.model.terms import observe, observe_xy
 from jaxmle.result import Fit
 from jaxmle.solver.status import Status
 from jaxmle.warning import FitWarning

@@ -10,13 +10,12 @@ import numpy as np
 
 from jaxmle import storage
 from jaxmle.engine import placement, precision
-from jaxmle.engine.attaching import with_factors
-from jaxmle.engine.evaluation import pure_log_likelihood
+from jaxmle.engine.log_likelihood import pure_log_likelihood
 from jaxmle.engine.problem import Settings
-from jaxmle.engine.ragged import pose_any
+from jaxmle.engine.ragged import build_source
 from jaxmle.inference import comparison, ratio
 from jaxmle.inference.simulation import Simulate
-from jaxmle.likelihood.binding import Model, Signature
+from jaxmle.model.binding import Model, Signature, with_factors
 from jaxmle.result import Fit, solved, tested
 from jaxmle.solver.status import Status
 
@@ -57,7 +56,9 @@ def fit(
     """
     settings = _settings(model, weights, covariance, optimizer, max_steps, devices, None)
     return tested(
-        solved(pose_any(settings, with_factors(data, weights, frequencies), start, fixed, bounds))
+        solved(
+            build_source(settings, with_factors(data, weights, frequencies), start, fixed, bounds)
+        )
     )
 
 
@@ -92,7 +93,7 @@ def fit_batch(
     settings = _settings(model, weights, covariance, optimizer, max_steps, devices, dtype)
     settings = settings._replace(batch=True, progress=progress)
     return solved(
-        pose_any(settings, with_factors(data, weights, frequencies), start, fixed, bounds)
+        build_source(settings, with_factors(data, weights, frequencies), start, fixed, bounds)
     )
 
 
@@ -129,9 +130,7 @@ def likelihood_ratio(
     for role, one in (("null", null), ("alternative", alternative)):
         # With a signal held at zero, its position has no effect; the test allows for that.
         _require_ok(one, f"The {role}", idle_allowed=one is null and _only_idle(null, alternative))
-    small, large = (
-        (one._single("likelihood_ratio"), one._estimates) for one in (null, alternative)
-    )
+    small, large = ((one._single("likelihood_ratio"), one._record) for one in (null, alternative))
     return ratio.likelihood_ratio(small, large, toys, seed, simulate)
 
 
@@ -152,30 +151,27 @@ def compare(*fits: Fit, **named: Fit) -> comparison.Comparison:
         _require_ok(labelled.setdefault(name, one), f"The fit {name!r}")
     if not labelled:
         raise ValueError("compare() needs at least one fit.")
-    attached = [
-        (one._single("compare"), one._estimates) for one in labelled.values() if one._source
-    ]
+    attached = [(one._single("compare"), one._record) for one in labelled.values() if one._source]
     comparison.require_same_data(attached, "compare()")
-    return comparison.compare({name: one._estimates for name, one in labelled.items()})
+    return comparison.compare({name: one._record for name, one in labelled.items()})
 
 
 def load(path: str | os.PathLike[str]) -> Fit:
     """Read what `Fit.save` wrote. It prints and tabulates; after `attach` it does everything."""
-    record = storage.load(path)
-    return Fit(record.estimates, None, record)
+    return Fit(storage.load(path))
 
 
 def _only_idle(null: Fit, alternative: Fit) -> bool:
     if not isinstance(null, Fit) or null.status is not Status.NOT_IDENTIFIED:
         return False
-    flat = np.asarray(null._estimates.solution.direction) != 0
+    flat = np.asarray(null._record.solution.direction) != 0
     return not null.hessian[flat].any() and set(np.array(null.names)[flat]) <= set(
         alternative.names
     )
 
 
 def _require_ok(one: Any, role: str, idle_allowed: bool = False) -> None:
-    if not isinstance(one, Fit) or one._estimates.shape:
+    if not isinstance(one, Fit) or one._record.shape:
         raise TypeError(
             f"{role} must be the result of a single fit; got "
             f"{'a batch' if isinstance(one, Fit) else type(one).__name__}."

@@ -9,20 +9,20 @@ import numpy as np
 
 from jaxmle.display import summary
 from jaxmle.display.report import Report
-from jaxmle.engine.estimates import Estimates
-from jaxmle.likelihood.layout import scalar_name
+from jaxmle.engine.record import Record
+from jaxmle.model.parameters import scalar_name
 from jaxmle.solver.status import Cause, Status
 
 
-def report(estimates: Estimates) -> Report:
-    if is_traced(estimates):
+def report(record: Record) -> Report:
+    if record.is_traced:
         raise TypeError(
             "A fit has no message under jit, vmap or grad. Return the Fit, and read it outside."
         )
-    estimates = jax.tree.map(np.asarray, estimates)
-    solution, layout = estimates.solution, estimates.layout
+    record = jax.tree.map(np.asarray, record)
+    solution, layout = record.solution, record.layout
     fixed = {}
-    for value, (slot, free, _) in zip(estimates.fixed, layout.spans(), strict=True):
+    for value, (slot, free, _) in zip(record.fixed, layout.spans(), strict=True):
         if value is not None and not len(free):
             fixed[slot.label] = value
         elif value is not None:
@@ -31,9 +31,9 @@ def report(estimates: Estimates) -> Report:
             }
     return Report(
         names=layout.names,
-        values=estimates.x,
+        values=record.x,
         errors=solution.errors,
-        correlation=estimates.correlation(),
+        correlation=record.correlation(),
         at_bound=solution.held,
         score=solution.score,
         direction=solution.direction,
@@ -42,18 +42,18 @@ def report(estimates: Estimates) -> Report:
         status=Status(solution.status.item()).name,
         cause=Cause(solution.cause.item()).name,
         fixed={name: np.asarray(value) for name, value in fixed.items()},
-        information=estimates.information,
-        bias_removed=estimates.bias is not None,
+        information=record.information,
+        bias_removed=record.bias is not None,
     )
 
 
-def summarise(estimates: Estimates, notes: Sequence[str]) -> summary.Summary:
-    names = estimates.layout.names
-    if is_traced(estimates):
+def summarise(record: Record, notes: Sequence[str]) -> summary.Summary:
+    names = record.layout.names
+    if record.is_traced:
         return summary.Summary(f"A traced fit of {', '.join(names)}", "", [], [])
-    if not estimates.shape:
-        return summary.of_fit(report(estimates), notes)
-    solution = jax.tree.map(np.asarray, estimates.solution._replace(x=estimates.x))
+    if not record.shape:
+        return summary.of_fit(report(record), notes)
+    solution = jax.tree.map(np.asarray, record.solution._replace(x=record.x))
     codes, counts = np.unique(solution.status, return_counts=True)
     tally = {
         Status(code).name: count
@@ -62,28 +62,27 @@ def summarise(estimates: Estimates, notes: Sequence[str]) -> summary.Summary:
     return summary.of_batch(names, tally, solution.x[solution.ok], solution.errors[solution.ok])
 
 
-def is_traced(estimates: Estimates) -> bool:
-    # Under `grad` alone the status is concrete, and only what has a derivative is traced.
-    return any(
-        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(estimates)
-    ) or not isinstance(estimates.solution.status, np.ndarray | np.generic | jax.Array)
-
-
-def frame(estimates: Estimates) -> Any:
+def frame(record: Record) -> Any:
     """A row per scalar parameter, or for a batch a row per fit."""
     import pandas
 
-    estimates = jax.tree.map(np.asarray, estimates)
-    layout, solution, shape = estimates.layout, estimates.solution, estimates.shape
+    record = jax.tree.map(np.asarray, record)
+    layout, solution, shape = record.layout, record.solution, record.shape
     names = [scalar_name(slot, i) for slot in layout.slots for i in range(math.prod(slot.shape))]
 
     def scalars(free: np.ndarray, fixed: Any) -> np.ndarray:
         arrays = layout.unpack(
             free, fixed if isinstance(fixed, tuple) else [np.array(fixed)] * len(layout.slots)
         )
-        return np.concatenate([array.reshape(math.prod(shape), -1) for array in arrays], axis=1)
+        return np.concatenate(
+            [
+                array.reshape(math.prod(shape), math.prod(slot.shape))
+                for array, slot in zip(arrays, layout.slots, strict=True)
+            ],
+            axis=1,
+        )
 
-    values = scalars(estimates.x, estimates.fixed)
+    values = scalars(record.x, record.fixed)
     errors = scalars(solution.errors, 0.0)
     if not shape:
         fixed = [name not in layout.names for name in names]

@@ -1,10 +1,10 @@
-"""`Fit`: the result of a fit or a batch, and the calls that make one from another."""
+"""`Fit`: the result of a fit or a batch. It holds the numbers, and hands each question on."""
 
 import dataclasses
 import functools
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,22 +12,26 @@ import numpy as np
 
 from jaxmle import storage
 from jaxmle.display import summary
-from jaxmle.engine import attaching, precision
-from jaxmle.engine.estimates import Estimates
-from jaxmle.engine.posing import repose
+from jaxmle.display.messages import message
+from jaxmle.engine import attach, precision
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.ragged import Ragged, merged
+from jaxmle.engine.ragged import Fits, Ragged, merged, update_source
+from jaxmle.engine.record import Record
 from jaxmle.engine.solve import solve
-from jaxmle.inference import goodness
+from jaxmle.inference import derived, goodness, interval, limit, panels
 from jaxmle.inference.bootstrap import resampled_problems
+from jaxmle.inference.contour import LEVELS, Contour, find_contour, levels_for
+from jaxmle.inference.corner import draw_corner
+from jaxmle.inference.profile import Profile, find_profile
+from jaxmle.inference.profiler import Profiler, has_height
 from jaxmle.inference.restart import find_maxima
 from jaxmle.inference.simulation import Simulate, toy_problems
 from jaxmle.inference.small_sample import first_order_bias
 from jaxmle.inference.study import Study, solve_all
-from jaxmle.likelihood.binding import Model
-from jaxmle.likelihood.surface import is_differenced
-from jaxmle.questions import Questions
-from jaxmle.reporting import is_traced, summarise
+from jaxmle.model.binding import Model, with_factors
+from jaxmle.objective.objective import is_differenced
+from jaxmle.reporting import frame, report, summarise
+from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.status import Status
 from jaxmle.warning import warn
 
@@ -39,25 +43,113 @@ DIFFERENCED = (
 
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Fit(Questions, summary.Printable):
+class Fit(summary.Printable):
     """Estimates with their errors. Immutable, and a pytree whose leaves are the numbers alone.
 
     In a batch every field has a leading axis of fits. `names` lists the free scalars, in the
     order of `covariance`, `correlation`, `score` and `hessian`.
     """
 
-    _estimates: Estimates
+    _record: Record
     _source: Problem | Ragged | None = None
-    _kept: storage.Record | None = None  # notes, weights and other maxima, where there are any
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The estimates, shaped like `start`, with the fixed parameters."""
+        return self._record.values()
+
+    @property
+    def errors(self) -> dict[str, Any]:
+        """Standard errors: 0 for a fixed parameter, NaN where an error would mean nothing."""
+        return self._record.errors()
+
+    @property
+    def at_bound(self) -> dict[str, Any]:
+        """Whether each parameter is held by one of its bounds."""
+        return self._record.at_bound()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The free scalars, in the order of the model's signature."""
+        return self._record.layout.names
+
+    @property
+    def covariance(self) -> Numeric:
+        """Of the free scalars, with NaN for those whose error is NaN."""
+        return self._record.covariance()
+
+    def covariance_of(self, *names: str) -> Numeric:
+        """The covariance matrix of the named scalars or whole arrays, in that order."""
+        picked = np.array([i for name in names for i in self._record.layout.positions(name)], int)
+        return self._record.covariance(picked)
+
+    @property
+    def correlation(self) -> Numeric:
+        """The covariance, divided by the errors."""
+        return self._record.correlation()
+
+    @property
+    def score(self) -> Numeric:
+        """The gradient of W."""
+        return self._record.solution.score
+
+    @property
+    def hessian(self) -> Numeric:
+        """The second derivatives of W: negative definite at a maximum."""
+        return self._record.solution.hessian
+
+    @property
+    def loglik(self) -> Numeric:
+        """W at the maximum, constants included."""
+        return _plain(self._record.solution.loglik)
+
+    @property
+    def aic(self) -> Numeric:
+        """2 p - 2 W, for p free scalars."""
+        return self._record.aic()
+
+    @property
+    def bic(self) -> Numeric:
+        """p ln n - 2 W, for n observations. NaN if the model hides n in a sum of its own."""
+        return self._record.bic()
+
+    @property
+    def steps(self) -> Numeric:
+        """The number of steps that the solver tried."""
+        return _plain(self._record.solution.steps, int)
+
+    @property
+    def status(self) -> Numeric:
+        """A `Status`; in a batch or under a transform, an array of their values."""
+        return _plain(self._record.solution.status, Status)
+
+    @property
+    def ok(self) -> Numeric:
+        """Whether the point is a maximum, with errors that mean what they say."""
+        return _plain(self._record.solution.ok, bool)
+
+    @functools.cached_property
+    def message(self) -> Numeric:
+        """What happened, to which parameter, and what to try."""
+        if self._record.shape:
+            messages = [
+                message(report(self._record.take(i))) for i in np.ndindex(self._record.shape)
+            ]
+            return np.array(messages, object).reshape(self._record.shape)
+        return message(report(self._record))
+
+    def to_frame(self) -> Numeric:
+        """A pandas data frame: a row per scalar parameter, or for a batch a row per fit."""
+        return frame(self._record)
 
     @property
     def maxima(self) -> list["Fit"]:
         """The distinct maxima that `restart` found, highest first."""
-        if not self._kept or not self._kept.maxima:
+        if not self._record.maxima:
             raise AttributeError("`maxima` belongs to the result of restart(n).")
         return [
-            Fit(dataclasses.replace(self._estimates, solution=s, bias=None), self._source)
-            for s in self._kept.maxima
+            Fit(dataclasses.replace(self._record, solution=s, bias=None, maxima=()), self._source)
+            for s in self._record.maxima
         ]
 
     def refit(
@@ -71,19 +163,15 @@ class Fit(Questions, summary.Printable):
         Entries that are not given stay as they are. `fixed={"k": None}` frees one parameter,
         and `fixed={}` frees all.
         """
-        source = self._attached("refit")
-        if isinstance(source, Ragged):
-            return solved(attaching.repose_ragged(source, self._estimates, data, start, fixed))
-        return solved(
-            repose(source, self._estimates.solution.x, data, start, fixed), warm=start is None
-        )
+        source = update_source(self._attached("refit"), self._record, data, start, fixed)
+        return solved(source, warm=start is None)
 
     def restart(self, n: int, seed: int = 0) -> "Fit":
         """The best of this fit and `n` more from dispersed starts. See `maxima` for the rest."""
         problem = self._single("restart")
-        found = find_maxima(problem, self._estimates.solution, n, seed)
-        estimates = Estimates.of(problem, found[0])
-        return _warned(Fit(estimates, problem, storage.Record(estimates, (), {}, tuple(found))))
+        found = find_maxima(problem, self._record.solution, n, seed)
+        record = dataclasses.replace(Record.of(problem, found[0]), maxima=tuple(found))
+        return _warned(Fit(record, problem))
 
     def bias_corrected(self) -> "Fit":
         """This fit with the first-order bias (Cox and Snell) taken off its `values`.
@@ -91,13 +179,13 @@ class Fit(Questions, summary.Printable):
         It needs terms from `observe`. Errors, W and intervals stay those of the maximum.
         """
         source = self._attached("bias_corrected")
-        solution = self._estimates.solution
-        if not self._estimates.shape and self.status is not Status.CONVERGED:
+        solution = self._record.solution
+        if not self._record.shape and self.status is not Status.CONVERGED:
             raise ValueError(
                 f"The formula for the bias needs a smooth maximum inside the bounds. {self.message}"
             )
         bias = merged(source, lambda fits, problem: first_order_bias(problem, solution.take(fits)))
-        return dataclasses.replace(self, _estimates=dataclasses.replace(self._estimates, bias=bias))
+        return dataclasses.replace(self, _record=dataclasses.replace(self._record, bias=bias))
 
     def toys(
         self,
@@ -115,24 +203,155 @@ class Fit(Questions, summary.Printable):
             simulate: A function `(key, values) -> data`, for a model that cannot simulate
                 itself. Entries that it leaves out stay as they are.
         """
-        problem, point = self._single("toys"), np.asarray(self._estimates.x)
+        problem, point = self._single("toys"), np.asarray(self._record.x)
         if truth is not None:
-            problem = attaching.at_truth(problem, point, truth)
+            problem = attach.at_truth(problem, point, truth)
             point = np.asarray(problem.start)
-        estimates, toys = solve_all(toy_problems(problem, point, n, seed, simulate))
-        return Study(Fit(estimates, toys), estimates, problem, point, _simulated=True)
+        record, toys = solve_all(toy_problems(problem, point, n, seed, simulate))
+        return Study(Fit(record, toys), record, problem, point, _simulated=True)
 
     def bootstrap(self, n: int, seed: int = 0) -> Study:
         """Resample the rows `n` times and fit each. It does not assume that the model is right."""
-        problem, solution = self._single("bootstrap"), self._estimates.solution
-        estimates, resamples = solve_all(resampled_problems(problem, solution, n, seed))
+        problem, solution = self._single("bootstrap"), self._record.solution
+        record, resamples = solve_all(resampled_problems(problem, solution, n, seed))
         return Study(
-            Fit(estimates, resamples), estimates, problem, np.asarray(solution.x), _simulated=False
+            Fit(record, resamples), record, problem, np.asarray(solution.x), _simulated=False
+        )
+
+    def interval(
+        self,
+        name: str | Callable[..., Any],
+        sigma: float | None = None,
+        *,
+        cl: float | None = None,
+        calibrate: int | None = None,
+        seed: int = 0,
+        simulate: Simulate | None = None,
+    ) -> tuple[Any, Any]:
+        """The profile-likelihood interval `(lower, upper)`.
+
+        An end is ±inf where W never falls that far, and the bound where that comes first.
+
+        Args:
+            name: A parameter, or a function of the parameters, which are bound by name.
+            sigma: The number of standard deviations; 1 unless this or `cl` is given.
+            cl: The confidence level, such as 0.95.
+            calibrate: The number of toys from which to correct the threshold for a small sample.
+            seed: Of those toys.
+            simulate: How to draw them, as in `toys`.
+        """
+        source = self._at_maximum("interval")
+        request = interval.Request(interval.drop_for(sigma, cl), calibrate, seed, simulate)
+        return interval.intervals(source, self._record, [name], request)[0]
+
+    def intervals(
+        self,
+        *names: Any,
+        sigma: float | None = None,
+        cl: float | None = None,
+        calibrate: int | None = None,
+        seed: int = 0,
+        simulate: Simulate | None = None,
+    ) -> dict[str, tuple[Any, Any]]:
+        """`interval` for the named parameters, or for all that are free, by scalar name."""
+        source, chosen = self._at_maximum("intervals"), self._scalars(names)
+        request = interval.Request(interval.drop_for(sigma, cl), calibrate, seed, simulate)
+        return dict(
+            zip(chosen, interval.intervals(source, self._record, chosen, request), strict=True)
+        )
+
+    def profile(
+        self, name: str, size: int | None = None, limits: tuple[float, float] | None = None
+    ) -> Profile:
+        """ΔW at `size` values of one parameter, with the others maximised at each."""
+        return find_profile(self._profiler("profile"), name, size, limits)
+
+    def contour(
+        self,
+        x: str,
+        y: str,
+        levels: Sequence[float] | float = LEVELS,
+        coverage: Sequence[float] | float | None = None,
+        size: int | tuple[int, int] | None = None,
+        limits: Any = None,
+        profile: bool = True,
+    ) -> Contour:
+        """ΔW on a grid of two parameters, and its lines.
+
+        Args:
+            x: The parameter along the horizontal axis.
+            y: The parameter along the vertical axis.
+            levels: Values of ΔW. -0.5 and -2.0 project onto the 1σ and 2σ intervals.
+            coverage: Joint probabilities to enclose, in place of `levels`.
+            size: Grid points along each side.
+            limits: `((x_low, x_high), (y_low, y_high))`. By default the outer line closes.
+            profile: Whether to maximise the other parameters at each point, or to hold them.
+        """
+        profiler = self._profiler("contour")
+        return find_contour(profiler, (x, y), levels_for(levels, coverage), size, limits, profile)
+
+    def corner(
+        self,
+        *names: Any,
+        levels: Sequence[float] | float = LEVELS,
+        coverage: Sequence[float] | float | None = None,
+        size: int | None = None,
+        ax: Any = None,
+    ) -> Any:
+        """Draw every profile and pairwise region, on a square array of axes. Returns the figure."""
+        profiler = self._profiler("corner")
+        return draw_corner(profiler, self._scalars(names), levels_for(levels, coverage), size, ax)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the data, the model and the residuals of each term from `observe`.
+
+        `ax` is one axes to divide, or one for each term. Constraints are not drawn. Returns the
+        figure.
+        """
+        return panels.draw(
+            self._single("plot"), self._record.solution._replace(x=self._record.x), ax
+        )
+
+    def propagate(self, function: Callable[..., Any]) -> derived.Derived:
+        """The value, error and covariance of a function of the parameters, bound by name."""
+        return derived.propagate(self._record, function)
+
+    def goodness_of_fit(self, toys: int | None = None, seed: int = 0) -> goodness.Goodness:
+        """Test whether the model describes the data. It needs terms from `observe`.
+
+        The test is χ² or the deviance where their distribution is known, and is otherwise
+        calibrated by simulation. Giving the number of `toys` forces that.
+        """
+        source = self._at_maximum("goodness_of_fit")
+        solution = self._record.solution
+
+        def test(fits: Fits, problem: Problem) -> Any:
+            def alone(i: int) -> Problem:
+                if isinstance(source, Ragged):
+                    return source.one(np.asarray(fits)[i])
+                return problem if problem.fits is None else problem.take(i)
+
+            return goodness.goodness_of_fit(problem, solution.take(fits), alone, toys, seed)
+
+        found = merged(source, test)
+        example = source if isinstance(source, Problem) else source.groups[0][1]
+        return goodness.assembled(example, found, single=not self._record.shape)
+
+    def upper_limit(
+        self, name: str, cl: float = 0.95, *, toys: int | None = None, seed: int = 0
+    ) -> limit.Limit:
+        """The CLs upper limit on a signal strength that is 0 without a signal.
+
+        It is asymptotic, unless a number of `toys` is given for each tested strength.
+        """
+        self._at_maximum("upper_limit")
+        return limit.upper_limit(
+            self._single("upper_limit"), self._record.solution, name, cl, toys, seed
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit, without its model and data, to one file. `jm.load` reads it back."""
-        storage.save(self._record(), path)
+        storage.save(self._whole_record(), path)
 
     def attach(
         self,
@@ -152,40 +371,39 @@ class Fit(Questions, summary.Printable):
             frequencies: Likewise.
             like: The `start` of a loaded fit whose parameters were objects, such as a network.
         """
-        record = self._record()
-        data = attaching.with_factors(data, weights, frequencies, record.factors)
-        estimates, source = attaching.attach(record.estimates, model, data, like)
-        return Fit(estimates, source, record._replace(estimates=estimates))
+        record = self._whole_record()
+        data = with_factors(data, weights, frequencies, record.factors)
+        return Fit(*attach.attach(record, model, data, like))
 
     def __len__(self) -> int:
-        if not self._estimates.shape:
+        if not self._record.shape:
             raise TypeError("A single fit has no length; only the result of fit_batch does.")
-        return self._estimates.shape[0]
+        return self._record.shape[0]
 
     def __bool__(self) -> bool:
         return True
 
     def __getitem__(self, index: Any) -> "Fit":
         """One fit of a batch, or with a slice, a mask or indices, a smaller batch."""
-        if not self._estimates.shape or isinstance(index, str):
+        if not self._record.shape or isinstance(index, str):
             raise TypeError(
                 "Only a batch can be indexed, by position. For a parameter, use fit.values[name]."
             )
         index = index if isinstance(index, slice) else np.asarray(index)[()]
         np.broadcast_to(0, len(self))[index]  # raises IndexError, where JAX would clamp
-        estimates = self._estimates.take(index)
+        record = self._record.take(index)
         if self._source is None or precision.under_transform():
-            return Fit(estimates)
+            return Fit(record)
         with precision.scope(self._source.settings.dtype):
-            return Fit(estimates, self._source.take(index))
+            return Fit(record, self._source.take(index))
 
     def __iter__(self) -> Iterator["Fit"]:
         return (self[i] for i in range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         buffer = io.BytesIO()
-        storage.write(self._record(), buffer)
-        structures = self._estimates.layout.structures
+        storage.write(self._whole_record(), buffer)
+        structures = self._record.layout.structures
         return _unpickled, (buffer.getvalue(), structures)
 
     def __copy__(self) -> "Fit":
@@ -194,65 +412,121 @@ class Fit(Questions, summary.Printable):
     def __deepcopy__(self, _: Any) -> "Fit":
         return self
 
-    def tree_flatten(self) -> tuple[tuple[Estimates], None]:
-        return (self._estimates,), None
+    def tree_flatten(self) -> tuple[tuple[Record], None]:
+        return (self._record,), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Sequence[Estimates]) -> "Fit":
+    def tree_unflatten(cls, _: None, children: Sequence[Record]) -> "Fit":
         return cls(children[0])
 
+    def _attached(self, call: str) -> Problem | Ragged:
+        source = self._source
+        if source is None:
+            raise ValueError(
+                f"{call}() needs the model and the data, which a Fit leaves behind when it is "
+                "saved, pickled or passed through jit, vmap or grad. Put them back with fit = "
+                "fit.attach(model, data)."
+            )
+        return source.single if isinstance(source, Ragged) and source.only is not None else source
+
+    def _single(self, call: str) -> Problem:
+        problem = self._attached(call)
+        if isinstance(problem, Ragged) or problem.fits is not None:
+            raise ValueError(
+                f"{call}() is for one fit; pick it from the batch, as in fits[0].{call}(...)."
+            )
+        if precision.under_transform():
+            raise TypeError(f"{call}() cannot be used under jit, vmap or grad.")
+        return problem
+
+    def _at_maximum(self, call: str) -> Problem | Ragged:
+        source = self._attached(call)
+        if (
+            not self._record.shape
+            and not precision.under_transform()
+            and not has_height(self._record.solution)
+        ):
+            raise ValueError(
+                f"{call}() measures from a maximum, and this fit has not reached one. "
+                f"{self.message}"
+            )
+        return source
+
+    def _profiler(self, call: str) -> Profiler:
+        self._at_maximum(call)
+        return Profiler(self._single(call), self._record.solution)
+
+    def _scalars(self, names: Sequence[Any]) -> list[str]:
+        """Names given one by one or as a list, with arrays spelt out. None at all means all."""
+        flat = [
+            name
+            for item in names
+            if item is not None
+            for name in ([item] if isinstance(item, str) else item)
+        ]
+        return [
+            self.names[i] for name in flat for i in self._record.layout.positions(name)
+        ] or list(self.names)
+
     def _summary(self) -> summary.Summary:
-        return summarise(self._estimates, () if is_traced(self._estimates) else self._notes)
+        return summarise(self._record, () if self._record.is_traced else self._notes)
 
     @functools.cached_property
     def _notes(self) -> tuple[str, ...]:
         """What the summary adds below the numbers. Most of it is worked out only when asked for."""
-        notes, problem = list(self._kept.notes if self._kept else ()), self._source
+        notes, problem = list(self._record.notes), self._source
         if (
             isinstance(problem, Problem)
             and problem.fits is None
             and self.ok
             and not precision.under_transform()
         ):
-            notes.append(goodness.score_mismatch(problem, self._estimates.solution))
+            notes.append(goodness.score_mismatch(problem, self._record.solution))
             with precision.scope(problem.settings.dtype):
-                notes.append(DIFFERENCED * is_differenced(problem.likelihood))
+                notes.append(DIFFERENCED * is_differenced(problem.executables.plain))
         return tuple(filter(None, dict.fromkeys(notes)))
 
-    def _record(self) -> storage.Record:
-        if is_traced(self._estimates):
+    def _whole_record(self) -> Record:
+        if self._record.is_traced:
             raise TypeError(
                 "A fit cannot be saved or attached under jit, vmap or grad. Return it first."
             )
-        kept = self._kept or storage.Record(self._estimates, (), {}, ())
-        factors = self._source.factors() if isinstance(self._source, Problem) else kept.factors
-        return storage.Record(self._estimates, self._notes, factors, kept.maxima)
+        source = self._source
+        factors = source.factors() if isinstance(source, Problem) else self._record.factors
+        return dataclasses.replace(self._record, notes=self._notes, factors=factors)
 
 
 def solved(source: Problem | Ragged, warm: bool = False) -> Fit:
-    if isinstance(source, Ragged):
-        return Fit(merged(source, lambda _, problem: Estimates.of(problem, solve(problem))), source)
-    fit = Fit(Estimates.of(source, solve(source, warm)), source)
-    return fit if source.fits is not None else _warned(fit)
+    fit = Fit(merged(source, lambda _, problem: Record.of(problem, solve(problem, warm))), source)
+    return fit if source.settings.batch else _warned(fit)
 
 
 def tested(fit: Fit) -> Fit:
     """A single fit with the test of its goodness, wherever that is cheap."""
     if fit.ok is not True or not isinstance(fit._source, Problem) or precision.under_transform():
         return fit
-    note, poor = goodness.quick_look(fit._source, fit._estimates.solution)
+    note, poor = goodness.quick_look(fit._source, fit._record.solution)
     if poor:
         warn(note)
-    return dataclasses.replace(fit, _kept=storage.Record(fit._estimates, (note,), {}, ()))
+    return Fit(dataclasses.replace(fit._record, notes=(note,)), fit._source)
 
 
 def _warned(fit: Fit) -> Fit:
-    if fit.ok is False and not is_traced(fit._estimates):
+    if fit.ok is False and not fit._record.is_traced:
         warn(f"{fit.status}: {fit.message}")
     return fit
 
 
 def _unpickled(saved: bytes, structures: Any) -> Fit:
     record = storage.read(io.BytesIO(saved), "The pickle")
-    layout = dataclasses.replace(record.estimates.layout, structures=structures)
-    return Fit(dataclasses.replace(record.estimates, layout=layout), None, record)
+    layout = dataclasses.replace(record.layout, structures=structures)
+    return Fit(dataclasses.replace(record, layout=layout))
+
+
+def _plain(array: Numeric, convert: Callable[[int], object] | None = None) -> Numeric:
+    """A single concrete number as a scalar, and anything else as it is."""
+    if array.ndim or isinstance(array, jax.core.Tracer):
+        return array
+    if convert is not None:
+        return convert(array.item())
+    return array[()] if isinstance(array, np.ndarray) else array

@@ -4,32 +4,24 @@ import contextlib
 import json
 import math
 import os
+import shutil
 import uuid
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
 
-from jaxmle.engine.estimates import Estimates
-from jaxmle.engine.solution import Solution
-from jaxmle.likelihood.binding import Skeleton
-from jaxmle.likelihood.columns import Each
-from jaxmle.likelihood.layout import Layout
-from jaxmle.likelihood.tracing import Form, Slot
+from jaxmle.engine.record import Record
+from jaxmle.model.binding import Skeleton
+from jaxmle.model.data import Each
+from jaxmle.model.parameters import Layout
+from jaxmle.model.tracing import Form, Slot
+from jaxmle.solver.solution import Solution
 
 FORMAT, VERSION = "jaxmle fit", 1
-
-
-class Record(NamedTuple):
-    """All of a fit but its model and its data."""
-
-    estimates: Estimates
-    notes: tuple[str, ...]
-    factors: dict[str, Any]  # weights and frequencies
-    maxima: tuple[Solution, ...]
 
 
 def save(record: Record, path: str | os.PathLike[str]) -> None:
@@ -38,6 +30,9 @@ def save(record: Record, path: str | os.PathLike[str]) -> None:
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with open(temporary, "xb") as file:
+            # The new file is no more widely readable than the one that it replaces.
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, temporary)
             write(record, file)
             file.flush()
             os.fsync(file.fileno())
@@ -52,8 +47,7 @@ def save(record: Record, path: str | os.PathLike[str]) -> None:
 
 
 def write(record: Record, file: BinaryIO) -> None:
-    estimates, arrays = record.estimates, dict[str, Any]()
-    layout = estimates.layout
+    layout, arrays = record.layout, dict[str, Any]()
 
     def encoded(node: Any) -> Any:
         """A tree as JSON, with its arrays set aside."""
@@ -83,15 +77,16 @@ def write(record: Record, file: BinaryIO) -> None:
             [s.name, s.label, s.shape, s.dtype.name, int(s.form), list(free)]
             for s, free, _ in layout.spans()
         ],
-        "information": estimates.information,
+        "information": record.information,
         "notes": record.notes,
         "solutions": [
-            encoded(solution._asdict()) for solution in (estimates.solution, *record.maxima)
+            encoded(solution._asdict()) for solution in (record.solution, *record.maxima)
         ],
-        "factors": encoded(record.factors),
-    } | {
-        name: encoded(getattr(estimates, name))
-        for name in ("fixed", "limits", "observations", "bias")
+        "factors": encoded(dict(record.factors or {})),
+        "fixed": encoded(record.fixed),
+        "limits": encoded(record.bounds),
+        "observations": encoded(record.observations),
+        "bias": encoded(record.bias),
     }
     np.savez(
         file,
@@ -188,16 +183,17 @@ def _decoded(header: dict[str, Any], array: Any) -> Record:
     )
     solution, *maxima = (Solution(**decoded(fields)) for fields in header["solutions"])
     layout = Layout(structures, slots, free)
-    fields = [decoded(header[name]) for name in ("fixed", "limits", "observations")]
     if solution.x.shape != (*solution.status.shape, layout.size):
         raise ValueError("its arrays do not match its names")
-    estimates = Estimates(
-        solution,
-        fields[0],
-        fields[1],
-        fields[2],
-        layout,
-        header["information"],
-        decoded(header["bias"]),
+    return Record(
+        solution=solution,
+        fixed=decoded(header["fixed"]),
+        bounds=decoded(header["limits"]),
+        observations=decoded(header["observations"]),
+        layout=layout,
+        information=header["information"],
+        bias=decoded(header["bias"]),
+        notes=tuple(header["notes"]),
+        factors=decoded(header["factors"]),
+        maxima=tuple(maxima),
     )
-    return Record(estimates, tuple(header["notes"]), decoded(header["factors"]), tuple(maxima))

@@ -104,6 +104,11 @@ def _not_finite(report: Report) -> str:
             "the unused branch of jnp.where. Make the argument safe before the call, as in "
             "jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)."
         )
+    if report.cause == "BOUNDS":
+        return (
+            "This fit's start is outside its bounds, or its lower bound is not below its upper "
+            "one. Start inside them; to hold a parameter, put it in `fixed`."
+        )
     return (
         "W is NaN or infinite at the start. Check this fit's data for missing or impossible "
         "values, and its start."
@@ -116,6 +121,16 @@ def _stalled(report: Report) -> str:
             "The normalising integral of a Density is not accurate at these values: a finer rule "
             "gives another result, as with a peak far narrower than the range. Narrow the range, "
             "or give Density(..., points=[...]) with places on and around the peak."
+        )
+    if report.cause == "NEGATIVE":
+        return (
+            "At these values the model's density is negative somewhere in its range, so W is no "
+            "log-likelihood. Keep the yields or weights positive with `bounds`."
+        )
+    if report.cause == "EMPTY_BIN":
+        return (
+            "A bin has counts although every template is empty there, so the model cannot produce "
+            "the data. Merge or drop such bins, or add a template that covers them."
         )
     if report.cause == "PRECISION":
         return (
@@ -139,9 +154,8 @@ def _max_steps(report: Report) -> str:
 
 def _unexamined(report: Report) -> str:
     return (
-        f"No maximum was found in {steps_of(report)}, far more than most fits of this batch "
-        f"needed, and it was left there, unsettled in {_culprits(report)}. Call refit() on it for "
-        "a full diagnosis, or give `max_steps` to have the batch spend that on every fit."
+        f"No maximum was found in {steps_of(report)}, and the fit was saved without a diagnosis, "
+        f"unsettled in {_culprits(report)}. Call attach() and refit() for one."
     )
 
 

@@ -87,7 +87,9 @@ def of_batch(
             table.append([name, *(f"{number:.5g}" for number in numbers)])
     total = sum(counts.values())
     remark = "" if total == len(values) else "For what happened to fit i, read fits[i].message."
-    return Summary(f"{total:,} fits: {statuses}", remark, [], table if len(table) > 1 else [])
+    return Summary(
+        f"{total:,} fits: {statuses}".rstrip(": "), remark, [], table if len(table) > 1 else []
+    )
 
 
 def text(summary: Summary) -> str:

@@ -1,18 +1,17 @@
 """A likelihood with its numbers: everything that a solve needs."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmle.engine import precision
+from jaxmle.engine.compile import Executables, executables_for
 from jaxmle.engine.placement import Devices
-from jaxmle.engine.programs import Programs, programs_for
-from jaxmle.likelihood.binding import FACTORS, Signature
-from jaxmle.likelihood.bounds import Limits
-from jaxmle.likelihood.columns import Each, Numeric
-from jaxmle.likelihood.layout import Layout
-from jaxmle.likelihood.likelihood import Likelihood
+from jaxmle.model.binding import FACTORS, Signature
+from jaxmle.model.bounds import BoundsByLabel
+from jaxmle.model.data import Each, concrete_on_host
+from jaxmle.model.likelihood import Likelihood
+from jaxmle.model.parameters import Layout
+from jaxmle.solver.arrays import Numeric
 
 
 class Settings(NamedTuple):
@@ -29,10 +28,10 @@ class Settings(NamedTuple):
 
 class Problem(NamedTuple):
     settings: Settings
-    programs: Programs
-    inputs: tuple[Any, ...]  # of the likelihood; None for a parameter that is wholly free
+    executables: Executables
+    inputs: tuple[Numeric, ...]  # of the likelihood; None for a parameter that is wholly free
     per_fit: tuple[bool, ...]  # which inputs have a leading axis of fits
-    limits: Limits  # of every parameter, free or not
+    bounds: BoundsByLabel  # of every parameter, free or not
     start: Numeric  # like the bounds: (p,), or (fits, p) if it differs per fit
     lower: Numeric
     upper: Numeric
@@ -40,37 +39,53 @@ class Problem(NamedTuple):
 
     @property
     def likelihood(self) -> Likelihood:
-        return self.programs.likelihood
+        return self.executables.likelihood
 
     @property
     def layout(self) -> Layout:
-        return self.programs.likelihood.layout
+        return self.executables.likelihood.layout
 
     @property
-    def fixed(self) -> tuple[Any, ...]:
+    def fixed(self) -> tuple[Numeric, ...]:
         return self.inputs[: len(self.layout.slots)]
 
-    def controls_by_fit(self) -> list[np.ndarray]:
+    @property
+    def input_dtypes(self) -> list[np.dtype]:
+        """As the program takes them. A batch keeps the compact types that it was given."""
+        program = self.likelihood.program
+        return [program.types[v].dtype for v in program.inputs]
+
+    def start_and_bounds(self) -> list[np.ndarray]:
         """The start, the lower and the upper bounds of a batch, each with a row per fit."""
-        assert self.fits is not None
-        shape = (self.fits, self.layout.size)
+        shape = (self.fits or 0, self.layout.size)
         return [np.broadcast_to(a, shape) for a in (self.start, self.lower, self.upper)]
 
     def with_covariance(self, kind: str) -> "Problem":
-        settings = self.settings
-        if kind == settings.covariance:
-            return self
-        with precision.scope(settings.dtype):
-            programs = programs_for(
-                self.likelihood.traced, self.layout.free, kind, settings.devices, settings.batch
-            )
-        return self._replace(settings=settings._replace(covariance=kind), programs=programs)
+        return self._replace(settings=self.settings._replace(covariance=kind))
 
-    def observations(self) -> Any:
+    def on_one_device(self) -> "Problem":
+        if self.settings.devices is None:
+            return self
+        executables = executables_for(self.likelihood.traced, self.layout.free, None, True)
+        inputs = tuple(a if a is None else np.asarray(a) for a in self.inputs)
+        settings = self.settings._replace(devices=None)
+        return self._replace(settings=settings, executables=executables, inputs=inputs)
+
+    def weight_units(self) -> np.ndarray:
+        """`Likelihood.weight_unit`, with one element for each fit."""
+        slots = self.likelihood.traced.slots
+        factors = [
+            np.asarray(a) if s.name in FACTORS else a
+            for s, a in zip(slots, self.inputs, strict=False)
+        ]
+        units = self.likelihood.weight_unit(factors, self.per_fit)
+        return np.broadcast_to(units, 1 if self.fits is None else self.fits)
+
+    def observations(self) -> Numeric:
         likelihood, count = self.likelihood, self.likelihood.observations
         for term in likelihood.terms if likelihood.repeated else ():
             if (i := likelihood.input_of(term.frequency)) is not None:
-                given = self.inputs[i]
+                given = concrete_on_host(self.inputs[i])
                 mean = given.mean(axis=tuple(range(self.per_fit[i], given.ndim)))
                 count = count + term.observations * (mean - 1)
         return count
@@ -85,16 +100,14 @@ class Problem(NamedTuple):
             )
         return found
 
-    def inputs_of(self, index: Any) -> tuple[Any, ...]:
-        """A batch keeps the compact types that it was given; a single fit has the program's."""
-        program = self.likelihood.program
-        single = isinstance(index, numbers.Integral)
+    def inputs_of(self, index: Numeric, cast: bool) -> tuple[Numeric, ...]:
+        """The inputs of some fits; if `cast`, on the host and in the program's types."""
         return tuple(
-            a if not own else np.asarray(a[index], program.types[v].dtype) if single else a[index]
-            for a, own, v in zip(self.inputs, self.per_fit, program.inputs, strict=True)
+            a if not own else np.asarray(a[index], dtype) if cast else a[index]
+            for a, own, dtype in zip(self.inputs, self.per_fit, self.input_dtypes, strict=True)
         )
 
-    def take(self, index: Any) -> "Problem":
+    def take(self, index: Numeric) -> "Problem":
         """Some fits of a batch, or with an integer one of them."""
         shape = np.broadcast_to(0, self.fits or 0)[index].shape
         ranks = {slot.label: len(slot.shape) for slot in self.layout.slots}
@@ -103,11 +116,11 @@ class Problem(NamedTuple):
         )
         return self._replace(
             settings=self.settings._replace(batch=bool(shape)),
-            inputs=self.inputs_of(index),
+            inputs=self.inputs_of(index, cast=not shape),
             per_fit=tuple(own and bool(shape) for own in self.per_fit),
-            limits={
+            bounds={
                 label: [end[index] if end.ndim > ranks[label] else end for end in ends]
-                for label, ends in self.limits.items()
+                for label, ends in self.bounds.items()
             },
             start=start,
             lower=lower,

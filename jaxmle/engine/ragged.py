@@ -1,35 +1,36 @@
-"""Batches whose fits have data of different lengths.
+"""Batches whose fits have data of different lengths: several problems, one for each shape.
 
-Where the rows are provably independent, they are padded to a few common lengths, and the
-padding gets a frequency of zero. Otherwise there is one problem for each length.
+Where `padding` allows, many lengths share a shape. Otherwise each has its own.
 """
 
 import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxmle.engine import precision
-from jaxmle.engine.draft import draft_of
-from jaxmle.engine.posing import pose
+from jaxmle.engine import padding, precision
+from jaxmle.engine.arguments import arguments_of, as_data
+from jaxmle.engine.build import build_problem, update_problem
 from jaxmle.engine.problem import Problem, Settings
-from jaxmle.likelihood import rowwise
-from jaxmle.likelihood.binding import FREQUENCIES
-from jaxmle.likelihood.columns import Each, column_names, numeric, owned
-from jaxmle.likelihood.tracing import ignores_length
+from jaxmle.engine.record import Record
+from jaxmle.model import binding
+from jaxmle.model.data import Each, column_names, concrete_on_host, numeric, owned
+from jaxmle.model.parameters import is_part
+from jaxmle.solver.arrays import Numeric, Tree, array_module
 
-SHORTEST = 64  # padded lengths are this times a power of four
+Fits = np.ndarray | EllipsisType  # the positions of a problem's fits in the batch, or all
 WASTE = 2**22  # padded elements that cost less than a compilation
 
 
 class Uneven(NamedTuple):
     """Arrays of different lengths, end to end."""
 
-    values: np.ndarray
+    values: Numeric
     starts: np.ndarray
     lengths: np.ndarray
 
@@ -40,17 +41,45 @@ class Uneven(NamedTuple):
         return Each(self.values.take(index, axis=0, mode="clip"))
 
 
-def pose_any(
+def build_source(
     settings: Settings, data: Any, start: Any, fixed: Any, bounds: Any
 ) -> "Problem | Ragged":
     if not settings.batch:
-        return pose(settings, data, start, fixed, bounds)
+        return build_problem(settings, data, start, fixed, bounds)
     columns = {
         name: _map_each(_joined, data[name]) for name in settings.model.ordered(column_names(data))
     }
-    if not any(isinstance(leaf, Uneven) for leaf in _leaves(columns)):
-        return pose(settings, data, start, fixed, bounds)
+    if not _has_uneven(columns):
+        return build_problem(settings, data, start, fixed, bounds)
     return Ragged(settings, _copied(columns), _copied(start), _copied(fixed), copy.deepcopy(bounds))
+
+
+def update_source(
+    source: "Problem | Ragged", record: Record, data: Any, start: Any, fixed: Any
+) -> "Problem | Ragged":
+    """`update_problem`, where the old data or the new may be ragged."""
+    if isinstance(source, Problem) and (source.fits is None or data is None):
+        return update_problem(source, record.solution.x, data, start, fixed)
+    old = source.data if isinstance(source, Ragged) else as_data(arguments_of(source, source.start))
+    new = {name: data[name] for name in binding.updated_columns(source.settings.model, old, data)}
+    # New data with an array for each fit, in an entry that had that, needs no `jm.each` again.
+    for name, value in new.items():
+        was_each = isinstance(old.get(name), Uneven | Each)
+        if was_each and isinstance(value, list | tuple | np.ndarray):
+            uneven = isinstance(_joined(Each(value)), Uneven)
+            rank = np.ndim(old[name].values) + isinstance(old[name], Uneven)
+            new[name] = Each(value) if uneven or np.ndim(value) == rank else value
+    if isinstance(source, Problem) and not _has_uneven(_map_each(_joined, new)):
+        return update_problem(source, record.solution.x, data, start, fixed)
+
+    old_start, old_fixed, bounds = record.request()
+    changes = binding.mapping(fixed, "fixed")
+    if fixed is not None:
+        freed = (k for k in list(old_fixed) if not changes or any(is_part(k, n) for n in changes))
+        for name in freed:
+            del old_fixed[name]
+    start = old_start | binding.mapping(start, "start")
+    return build_source(source.settings, old | new, start, old_fixed | changes, bounds)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,11 +106,13 @@ class Ragged:
                 f"Every jm.each must have the same number of fits, but they have {sorted(counts)}."
             )
         shapes, kinds = np.unique(np.column_stack(uneven), axis=0, return_inverse=True)
-        if np.all(shapes == shapes[:, :1]) and (padded := self._padded_groups(uneven[0])):
+        # Padding is checked when it is first used, which needs numbers and not tracers.
+        may_pad = np.all(shapes == shapes[:, :1]) and not precision.under_transform()
+        if may_pad and (padded := self._padded_groups(uneven[0])):
             return padded
-        return [(fits, self._pose(fits, None)) for fits in _members(kinds.ravel())]
+        return [(fits, self._build(fits, None)) for fits in _members(kinds.ravel())]
 
-    def take(self, index: Any) -> "Ragged":
+    def take(self, index: Numeric) -> "Ragged | Problem":
         if np.ndim(index) == 0 and not isinstance(index, slice):
             return dataclasses.replace(self, only=int(index))
 
@@ -90,86 +121,85 @@ class Ragged:
                 return Uneven(leaf.values, leaf.starts[index], leaf.lengths[index])
             return _pick(leaf, index)
 
-        return Ragged(self.settings, *_map(some, (self.data, self.start, self.fixed, self.bounds)))
+        taken = Ragged(self.settings, *_map(some, (self.data, self.start, self.fixed, self.bounds)))
+        lengths = next(leaf.lengths for leaf in _leaves(taken.data) if isinstance(leaf, Uneven))
+        return taken if len(lengths) else self.groups[0][1].take(slice(0))
 
     @functools.cached_property
     def single(self) -> Problem:
+        assert self.only is not None
+        return self.one(self.only)
+
+    def one(self, fit: int) -> Problem:
+        """One fit by itself, without padding."""
+
         def one(leaf: Any) -> Any:
             if isinstance(leaf, Uneven):
-                return leaf.values[leaf.starts[self.only] :][: leaf.lengths[self.only]]
-            return _pick(leaf, self.only).values if isinstance(leaf, Each) else leaf
+                return leaf.values[leaf.starts[fit] :][: leaf.lengths[fit]]
+            return _pick(leaf, fit).values if isinstance(leaf, Each) else leaf
 
         arguments = _map(one, (self.data, self.start, self.fixed, self.bounds))
-        return pose(self.settings._replace(batch=False), *arguments)
+        return build_problem(self.settings._replace(batch=False), *arguments)
 
     def _padded_groups(self, lengths: np.ndarray) -> list[tuple[np.ndarray, Problem]] | None:
-        sizes = SHORTEST * 4 ** np.ceil(np.log2(np.maximum(lengths / SHORTEST, 1)) / 2).astype(int)
+        sizes = padding.padded_lengths(lengths)
         for size in np.unique(sizes)[:-1]:
             longer = sizes[sizes > size].min()
             if np.count_nonzero(sizes == size) * longer < WASTE:
                 sizes[sizes == size] = longer
-        groups = []
-        for fits in _members(sizes):
-            length = int(sizes[fits[0]])
-            try:
-                terms = self._paddable_terms(self._pose(fits[:1], length))
-            except (TypeError, ValueError):
-                return None
-            if not terms:
-                return None
-            groups.append(
-                (fits, self._pose(fits, length, terms, np.arange(length) < lengths[fits, None]))
-            )
-        return groups
-
-    def _paddable_terms(self, problem: Problem) -> list[str | None] | None:
-        """The terms that read uneven data, if padding it changes none of their other rows."""
-        traced = problem.likelihood.traced
         paths = jax.tree_util.tree_leaves_with_path(self.data, _is_leaf)
         labels = {
             path[0].key + jax.tree_util.keystr(path[1:])
             for path, leaf in paths
             if isinstance(leaf, Uneven)
         }
-        program, slots = traced.program, traced.slots
-        sources = {
-            v for v, slot in zip(program.inputs, slots, strict=False) if slot.label in labels
-        }
-        terms = [term for term in traced.terms if term.rows in program.downstream(sources)]
-        with precision.scope(self.settings.dtype):
-            arguments = [a for group in draft_of(problem, problem.start).arguments() for a in group]
-            safe = ignores_length(self.settings.model, arguments, slots, labels)
-        safe = safe and all(
-            program.shape(t.rows) and rowwise.allows_padding(program, t.rows, sources)
-            for t in terms
-        )
-        return [term.name for term in terms] if safe else None
+        groups = []
+        for fits in _members(sizes):
+            try:
+                longer = self._build(fits, sizes[fits[0]])
+            except (TypeError, ValueError):  # if this is no fault of the padding, it comes again
+                return None
+            mask = np.arange(sizes[fits[0]]) < lengths[fits, None]
+            problem = padding.masked(longer, labels, mask)
+            if problem is None or not self._is_verified(problem, fits, lengths[fits]):
+                return None
+            groups.append((fits, problem))
+        return groups
 
-    def _pose(
-        self, fits: np.ndarray, length: int | None, terms: Any = (), mask: Any = None
-    ) -> Problem:
+    def _is_verified(self, padded: Problem, fits: np.ndarray, lengths: np.ndarray) -> bool:
+        """The fits with the most padding are the best test. One with bad data is no test."""
+        for i in np.argsort(np.where(lengths > 0, lengths, np.inf))[
+            : min(3, np.count_nonzero(lengths))
+        ]:
+            if padded.executables.padding_verified is None:
+                padding.verify(padded.take(int(i)), self._build(fits[i : i + 1], None).take(0))
+        return padded.executables.padding_verified is not False
+
+    def _build(self, fits: np.ndarray, length: int | None) -> Problem:
         def some(leaf: Any) -> Any:
             if isinstance(leaf, Uneven):
-                return leaf.padded(fits, leaf.lengths[fits[0]] if length is None else length)
+                # A fit with no rows at all gets one of NaN, which fails it.
+                own = leaf.lengths[fits[0]] if length is None else length
+                return leaf.padded(fits, own) if own else Each(leaf.padded(fits, 1).values * np.nan)
             return _pick(leaf, fits)
 
-        data, *rest = _map(some, (self.data, self.start, self.fixed, self.bounds))
-        if terms:
-            given = data.get(FREQUENCIES, {})
-            given = given if isinstance(given, dict) else {terms[0]: given}
-            data[FREQUENCIES] = given | {
-                name: Each(mask * given[name].values if name in given else mask) for name in terms
-            }
-        return pose(self.settings, data, *rest)
+        return build_problem(
+            self.settings, *_map(some, (self.data, self.start, self.fixed, self.bounds))
+        )
 
 
-def merged(source: Problem | Ragged, answer: Callable[[Any, Problem], Any]) -> Any:
+def merged(source: Problem | Ragged, answer: Callable[[Fits, Problem], Tree]) -> Tree:
     """`answer(fits, problem)` for each group, as one tree of arrays in the batch's order."""
     if isinstance(source, Problem):
         return answer(..., source)
     order = np.argsort(np.concatenate([fits for fits, _ in source.groups]))
     answers = [answer(*group) for group in source.groups]
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[order], *answers)
+    with precision.scope(source.settings.dtype):
+        return jax.tree.map(lambda *parts: array_module(*parts).concatenate(parts)[order], *answers)
+
+
+def _has_uneven(columns: Mapping[str, Any]) -> bool:
+    return any(isinstance(leaf, Uneven) for leaf in _leaves(columns))
 
 
 def _joined(each: Each) -> Any:
@@ -186,14 +216,14 @@ def _joined(each: Each) -> Any:
         or len({len(row) for row in rows}) < 2
     ):
         return each
-    arrays = [np.asarray(numeric(row, f"Fit {i} of a jm.each")) for i, row in enumerate(rows)]
+    arrays = [concrete_on_host(numeric(row, f"Fit {i} of a jm.each")) for i, row in enumerate(rows)]
     filled = [array for array in arrays if len(array)]
     if len({array.shape[1:] for array in filled}) > 1:
         raise ValueError(
             "The arrays of a jm.each may differ in length, but not along their other axes."
         )
     lengths = np.array([len(array) for array in arrays])
-    return Uneven(np.concatenate(filled), lengths.cumsum() - lengths, lengths)
+    return Uneven(array_module(*filled).concatenate(filled), lengths.cumsum() - lengths, lengths)
 
 
 def _members(kinds: np.ndarray) -> list[np.ndarray]:
@@ -226,7 +256,7 @@ def _map_each(function: Callable[[Each], Any], tree: Any) -> Any:
 
 def _pick(leaf: Any, index: Any) -> Any:
     return (
-        Each(_map(lambda array: np.asarray(array)[index], leaf.values))
+        Each(_map(lambda array: concrete_on_host(array)[index], leaf.values))
         if isinstance(leaf, Each)
         else leaf
     )

@@ -1,109 +1,129 @@
-"""Solve a problem: one fit, a batch, or either under a JAX transform."""
+"""Solve a problem: choose its executor, run the driver, and give the covariance asked for."""
 
-import functools
-import os
+import dataclasses
 
 import jax
 import numpy as np
 
-from jaxmle.engine import batch, placement, precision
-from jaxmle.engine.approach import approached
-from jaxmle.engine.compiler import FEWEST_TUNED
-from jaxmle.engine.effort import Effort, is_conclusive, is_hopeless
+from jaxmle.engine import driver, evaluate, precision, reuse
+from jaxmle.engine.host_executor import HostExecutor
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.resident import solve_resident
-from jaxmle.engine.solution import STATUS, Solution, from_rows
-from jaxmle.engine.traced import solve_traced
-from jaxmle.likelihood import checks, derivatives
-from jaxmle.likelihood.surface import Surface
+from jaxmle.engine.progress import SILENT, Progress
+from jaxmle.engine.traced_executor import solve_traced
+from jaxmle.engine.warm_start import warm_started
+from jaxmle.ir import derivatives
+from jaxmle.model import checks
+from jaxmle.model.bounds import allows
+from jaxmle.objective import information
+from jaxmle.objective.objective import Objective
+from jaxmle.solver.records import Bounds, SolverOptions
+from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Cause, Status
 
-MOST_POLLS = 1000
-WORST_OK = Status.AT_BOUND.value
-_give_way = getattr(os, "sched_yield", lambda: None)  # in case the fit waits for this core
-
-
-class _Explainer:
-    """Adds the cure to an error that a model raised at run time."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and "callback" in str(error).lower():
-            raise ValueError(
-                "The model raised an error at a trial point. Have it return NaN there, and the fit "
-                "will step back: in diffrax, pass throw=False, and make the result NaN unless the "
-                "solver succeeded. The model's own error is shown above."
-            ) from error
-
-
-_explaining_failures = _Explainer()
+_FIRST = np.zeros(1, int)
 
 
 def solve(problem: Problem, warm: bool = False) -> Solution:
     """`warm` says that the start is probably near the maximum."""
-    effort, problem = Effort.of(problem, warm), approached(problem)
+    options = driver.default_options(problem.settings, warm)
     if precision.under_transform():
-        return solve_traced(problem, effort)
-    if problem.fits is None:
-        with _explaining_failures:
-            return _solve_single(problem, effort)
-    settings = problem.settings
+        return solve_traced(warm_started(problem), options)
+    solution = (_solve_single if problem.fits is None else _solve_batch)(problem, options)
+    for field in solution:
+        if isinstance(field, np.ndarray):
+            field.flags.writeable = False
+    return solution
+
+
+def solve_from(
+    problem: Problem,
+    x0: np.ndarray,
+    bounds: Bounds,
+    options: SolverOptions,
+    progress: Progress = SILENT,
+) -> Solution:
+    """One solve for each row of `x0`. In a batch, row i uses the data of fit i."""
+    kind, dtype, count = problem.settings.covariance, problem.settings.dtype, len(x0)
+    fits = np.arange(count) if problem.fits is not None else _FIRST.repeat(count)
+    x0, lower, upper = (_with_shape(np.asarray(a, dtype), x0.shape) for a in (x0, *bounds))
+    executor = HostExecutor(problem, progress)
+    end, basis = driver.solve_lanes(
+        executor, fits, x0, Bounds(lower, upper), options, keep_basis=kind != "hessian"
+    )
+    if kind == "hessian" or not x0.size:
+        return end
+    if problem.fits is None and count == 1:
+        matrices = evaluate.call(problem, _Covariance(kind), end.x[0], basis[0])[None]
+    else:
+        matrices = evaluate.call_each(problem, _Covariance(kind), end.x, basis)
+    return end._replace(covariance=np.where(np.isnan(end.covariance), np.nan, matrices))
+
+
+def _with_shape(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    # A reshape is ten times quicker, which a hot loop of small fits notices.
+    return array.reshape(shape) if shape[0] == 1 else np.broadcast_to(array, shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Covariance:
+    kind: str
+
+    def __call__(self, objective: Objective, x: jax.Array, basis: jax.Array) -> jax.Array:
+        return information.covariance(objective, x, basis, self.kind)
+
+
+def _solve_single(problem: Problem, options: SolverOptions) -> Solution:
+    with Progress(None, problem.settings.progress) as progress:
+
+        def solved(problem: Problem, options: SolverOptions) -> Solution:
+            problem = warm_started(problem)
+            x0, bounds = np.asarray(problem.start)[None], Bounds(problem.lower, problem.upper)
+            return solve_from(problem, x0, bounds, options, progress).take((0, ...))
+
+        if stand_in := reuse.stand_in(problem, options):
+            end = solved(stand_in.problem, options._replace(attempts=0))
+            if end.ok:
+                return stand_in.restricted(end)
+        end = solved(problem, options)
+    return _explained(problem, end) if end.status == Status.NOT_FINITE.value else end
+
+
+def _explained(problem: Problem, end: Solution) -> Solution:
+    """Raise if W is not finite at the start. If a derivative is not, find out which."""
+    if end.cause != Cause.DERIVATIVE.value:
+        terms = evaluate.call(problem, _log_densities, problem.start)
+        raise checks.explain_start(problem.likelihood, problem.inputs, terms)
+    if problem.likelihood.suits_jets:
+        return end
+    # Forward mode spreads a NaN to every parameter; the reverse gradient tells whose it is.
+    broken = ~np.isfinite(evaluate.call(problem, _gradient, end.x))
+    return end._replace(direction=broken.astype(end.x.dtype)) if broken.any() else end
+
+
+def _log_densities(objective: Objective, x: jax.Array) -> list[jax.Array]:
+    values = objective.evaluate(x, objective.likelihood.rows)
+    return [values[v] for v in objective.likelihood.rows]
+
+
+def _gradient(objective: Objective, x: jax.Array) -> jax.Array:
+    return derivatives.gradient(objective.value, x)
+
+
+def _solve_batch(problem: Problem, options: SolverOptions) -> Solution:
+    """If the data are JAX arrays, so are the results, on the same device."""
+    allowed = np.asarray(allows(*map(np.asarray, (problem.start, problem.lower, problem.upper))))
+    x0, lower, upper = warm_started(problem).start_and_bounds()
+    if not allowed.all():
+        x0 = np.where(allowed[..., None], x0, np.nan)
+    with Progress(problem.fits, problem.settings.progress) as progress:
+        end = solve_from(problem, x0, Bounds(lower, upper), options, progress)
+    if not allowed.all():
+        refused = np.broadcast_to(~allowed, len(x0))
+        end = driver.with_failure(end, refused, Status.NOT_FINITE, Cause.BOUNDS.value)
+
     own = zip(problem.inputs, problem.per_fit, strict=True)
     placed = [array.devices() for array, flag in own if flag and isinstance(array, jax.Array)]
-    if placed and settings.devices is None and not placement.is_cpu(None):
-        return solve_resident(problem, effort)
-    start, lower, upper = problem.controls_by_fit()
-    with _explaining_failures:
-        solution = batch.solve_many(
-            problem, start, lower, upper, effort, progress=settings.progress
-        )
-    with precision.scope(settings.dtype):
-        home = next(iter(placed[0])) if placed and len(placed[0]) == 1 else None
-        return jax.device_put(solution, home) if placed else solution
-
-
-def _solve_single(problem: Problem, effort: Effort) -> Solution:
-    settings, programs, inputs = problem.settings, problem.programs, problem.inputs
-    controls = np.array([problem.start, problem.lower, problem.upper], settings.dtype)
-    with precision.scope(settings.dtype):
-        if settings.devices:
-            inputs = placement.shared(inputs, problem.per_fit, settings.devices, True)
-        tactics = (Effort.quick if settings.devices else _placed_tactics)(effort, settings.dtype)
-        result = programs.ascent(inputs, controls, tactics)
-        # Sleeping until a small fit is done takes longer than the fit.
-        for _ in range(MOST_POLLS if programs.likelihood.largest < FEWEST_TUNED else 0):
-            if result.is_ready():
-                break
-            _give_way()
-        row = np.asarray(result)
-        if row[STATUS] > WORST_OK:
-            if is_hopeless(row):
-                raise checks.explain_start(problem.likelihood, problem.inputs, problem.start)
-            if not is_conclusive(row, effort):
-                row = np.asarray(
-                    programs.thorough(inputs, controls, effort.thorough(settings.dtype))
-                )
-                return _with_culprits(problem, from_rows(row, controls.shape[1]))
-    return from_rows(row, controls.shape[1])
-
-
-@functools.lru_cache(maxsize=16)
-def _placed_tactics(effort: Effort, dtype: np.dtype) -> jax.Array:
-    """Moving an argument to the device is a tenth of the time of a small refit."""
-    return jax.device_put(effort.quick(dtype))
-
-
-def _with_culprits(problem: Problem, solution: Solution) -> Solution:
-    """Forward mode spreads a NaN to every parameter; the reverse gradient tells whose it is."""
-    if solution.cause != Cause.DERIVATIVE.value or problem.likelihood.fused:
-        return solution
-    broken = ~np.isfinite(batch.call(problem, _gradient, solution.x))
-    return (
-        solution._replace(direction=broken.astype(solution.x.dtype)) if broken.any() else solution
-    )
-
-
-def _gradient(surface: Surface, x: jax.Array) -> jax.Array:
-    return derivatives.gradient(surface.value, x)
+    if not placed:
+        return end
+    with precision.scope(problem.settings.dtype):
+        return jax.device_put(end, next(iter(placed[0])) if len(placed[0]) == 1 else None)

@@ -6,15 +6,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.engine import batch
+from jaxmle.engine import evaluate
+from jaxmle.engine.derive import Terms, derive_problem
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.remodel import Terms, remodel
-from jaxmle.engine.solution import Solution
 from jaxmle.inference.simulation import chunks
-from jaxmle.likelihood import checks, information
-from jaxmle.likelihood.binding import FREQUENCIES, arrays_of
-from jaxmle.likelihood.columns import Each
-from jaxmle.likelihood.terms import Term
+from jaxmle.model import checks
+from jaxmle.model.binding import FREQUENCIES, arrays_of
+from jaxmle.model.data import Each
+from jaxmle.model.terms import Term
+from jaxmle.objective import information
+from jaxmle.solver.solution import Solution
 
 
 def resampled_problems(
@@ -39,19 +40,19 @@ def resampled_problems(
             "(tilt)": jnp.vdot(arguments["(tilt)"], layout.pack(leaves, best.dtype) - best)
         }
 
-    for tickets in groups:
+    for seeds in groups:
         frequencies: dict[str | None, Each] = {}
         for term in terms:
             twin = next(
                 (t for t in terms if t.name in frequencies and _same_table(problem, t, term)), None
             )
             frequencies[term.name] = (
-                frequencies[twin.name] if twin else Each(_draw(problem, term, len(tickets), rng))
+                frequencies[twin.name] if twin else Each(_draw(problem, term, len(seeds), rng))
             )
         data: dict[str, Any] = {FREQUENCIES: frequencies}
         if root is not None:
-            data["(tilt)"] = Each(rng.standard_normal((len(tickets), len(root))) @ root)
-        yield remodel(problem, best, tilted, data, batch=True)
+            data["(tilt)"] = Each(rng.standard_normal((len(seeds), len(root))) @ root)
+        yield derive_problem(problem, best, tilted, data, batch=True)
 
 
 def _units(problem: Problem, term: Term) -> tuple[int, ...]:
@@ -98,6 +99,6 @@ def _root_of_constraints(problem: Problem, solution: Solution) -> np.ndarray | N
     if not any(map(problem.likelihood.is_constraint, problem.likelihood.terms)):
         return None
     scales = np.where(np.asarray(solution.errors) > 0, solution.errors, 1)
-    matrix = batch.call(problem, information.of_constraints, solution.x, np.diag(scales))
+    matrix = evaluate.call(problem, information.of_constraints, solution.x, np.diag(scales))
     values, vectors = np.linalg.eigh(matrix)
     return np.sqrt(np.maximum(values, 0))[:, None] * vectors.T / scales

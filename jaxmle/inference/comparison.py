@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.display import summary
-from jaxmle.engine import batch
-from jaxmle.engine.estimates import Estimates
+from jaxmle.engine import evaluate
 from jaxmle.engine.problem import Problem
+from jaxmle.engine.record import Record
 from jaxmle.inference.simulation import observed_terms
-from jaxmle.likelihood.binding import FREQUENCIES
-from jaxmle.likelihood.surface import Surface
+from jaxmle.model.binding import FREQUENCIES
+from jaxmle.objective.objective import Objective
 
-Fitted = tuple[Problem, Estimates]
+Fitted = tuple[Problem, Record]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +58,7 @@ class Comparison(summary.Printable):
         )
 
 
-def compare(fits: Mapping[str, Estimates]) -> Comparison:
+def compare(fits: Mapping[str, Record]) -> Comparison:
     size, loglik, aic, bic, count = np.array(
         [
             (e.layout.size, e.solution.loglik, e.aic(), e.bic(), e.observations)
@@ -95,7 +95,7 @@ def _difference(*pair: Fitted) -> str:
         for term in problem.likelihood.terms
     ):
         values = [
-            np.sort(batch.call(problem, _values, estimates.solution.x))
+            np.sort(evaluate.call(problem, _values, estimates.solution.x))
             for problem, estimates in pair
         ]
         if values[0].shape != values[1].shape or not np.allclose(
@@ -124,7 +124,7 @@ def _columns(problem: Problem) -> dict[str, np.ndarray]:
     return {slot.label: np.asarray(array) for slot, array in pairs}
 
 
-def _values(surface: Surface, x: Any) -> Any:
+def _values(objective: Objective, x: Any) -> Any:
     return jnp.concatenate(
-        [jnp.ravel(surface.observed(x, term)[0]) for term in observed_terms(surface.likelihood)]
+        [jnp.ravel(objective.observed(x, term)[0]) for term in observed_terms(objective.likelihood)]
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmle.display import plots
 from jaxmle.inference import grid, outline
-from jaxmle.inference.slices import Slicer
+from jaxmle.inference.profiler import Profiler
 from jaxmle.warning import warn
 
 LEVELS = (-0.5, -2.0)
@@ -76,32 +76,32 @@ def levels_for(levels: Any, coverage: Any) -> tuple[float, ...]:
 
 
 def find_contour(
-    slicer: Slicer,
+    profiler: Profiler,
     names: Sequence[str],
     levels: tuple[float, ...],
     size: Any,
     limits: Any,
     profile: bool,
 ) -> Contour:
-    if slicer.corrected:
+    if profiler.corrected:
         raise ValueError(
             "With `weights`, ΔW in two parameters has no fixed relation to a probability, so a "
             "contour would mislead. Use interval() and profile(), which are corrected, or "
             "`covariance`."
         )
-    indices = [slicer.index(name) for name in names]
+    indices = [profiler.index(name) for name in names]
     if indices[0] == indices[1]:
         raise ValueError(f"A contour needs two different parameters; got {names[0]!r} twice.")
-    usual = SIZE if slicer.problem.likelihood.largest < MANY_ROWS else COARSE_SIZE
+    usual = SIZE if profiler.problem.likelihood.largest < MANY_ROWS else COARSE_SIZE
     sizes = tuple(size) if np.shape(size) == (2,) else (usual if size is None else size,) * 2
     sizes = tuple(grid.check_size(count, MOST_POINTS) for count in sizes)
-    held = ~np.isin(np.arange(len(slicer.names)), indices) & (not profile)
+    held = ~np.isin(np.arange(len(profiler.names)), indices) & (not profile)
     drop = -min(levels)
-    ranges = _ranges(slicer, indices, names, limits, drop, held)
+    ranges = _ranges(profiler, indices, names, limits, drop, held)
 
     x, y = (np.linspace(r.low, r.high, count) for r, count in zip(ranges, sizes, strict=True))
-    found = grid.evaluate(slicer, indices, np.stack(np.meshgrid(x, y), axis=-1), held, drop)
-    mesh, gaps = outline.mesh(slicer, indices, x, y, found, held, levels)
+    found = grid.evaluate(profiler, indices, np.stack(np.meshgrid(x, y), axis=-1), held, drop)
+    mesh, gaps = outline.mesh(profiler, indices, x, y, found, held, levels)
 
     notes = [f"The region {note}." for r in ranges for note in r.notes]
     if gaps:
@@ -112,21 +112,21 @@ def find_contour(
     if notes:
         warn(f"Contour of {names[0]} and {names[1]} at ΔW = {-drop:.3g}: {' '.join(notes)}")
     return Contour(
-        names=(slicer.names[indices[0]], slicer.names[indices[1]]),
+        names=(profiler.names[indices[0]], profiler.names[indices[1]]),
         x=x,
         y=y,
         delta_w=found.delta_w,
         levels=levels,
-        best=tuple(slicer.top.x[0, indices].tolist()),
+        best=tuple(profiler.top.x[0, indices].tolist()),
         profiled=not held.any(),
         notes=tuple(notes),
-        better=slicer.report_better_maximum(),
+        better=profiler.report_better_maximum(),
         _mesh=mesh,
     )
 
 
 def _ranges(
-    slicer: Slicer,
+    profiler: Profiler,
     indices: list[int],
     names: Sequence[str],
     limits: Any,
@@ -141,7 +141,7 @@ def _ranges(
         raise ValueError(f"`limits` must be ((x_low, x_high), (y_low, y_high)); got {limits!r}.")
     pairs = dict(zip(indices, (None, None) if limits is None else limits, strict=True))
     ranges = {
-        index: grid.given_range(slicer, index, pair)
+        index: grid.given_range(profiler, index, pair)
         for index, pair in pairs.items()
         if pair is not None
     }
@@ -149,7 +149,7 @@ def _ranges(
         ranges.update(
             zip(
                 missing,
-                grid.find_ranges(slicer, missing, drop, held if held.any() else None),
+                grid.find_ranges(profiler, missing, drop, held if held.any() else None),
                 strict=True,
             )
         )

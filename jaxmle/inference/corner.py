@@ -7,13 +7,13 @@ from typing import Any
 from jaxmle.display import plots
 from jaxmle.inference.contour import find_contour
 from jaxmle.inference.profile import find_profile
-from jaxmle.inference.slices import Slicer
+from jaxmle.inference.profiler import Profiler
 
 MOST_PARAMETERS = 20
 
 
 def draw_corner(
-    slicer: Slicer, names: Sequence[str], levels: tuple[float, ...], size: int | None, axes: Any
+    profiler: Profiler, names: Sequence[str], levels: tuple[float, ...], size: int | None, axes: Any
 ) -> Any:
     if not 1 <= len(names) <= MOST_PARAMETERS:
         raise ValueError(
@@ -22,9 +22,9 @@ def draw_corner(
         )
     regions = {
         (row, column): find_contour(
-            slicer, (names[column], names[row]), levels, size, None, True
+            profiler, (names[column], names[row]), levels, size, None, True
         )._region()
         for column, row in itertools.combinations(range(len(names)), 2)
     }
-    curves = [find_profile(slicer, name, size, None, -min(levels))._curve() for name in names]
+    curves = [find_profile(profiler, name, size, None, -min(levels))._curve() for name in names]
     return plots.corner(axes, curves, regions)

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxmle.display.data_plots import Line, Points
 from jaxmle.inference.prediction import FittedTerm
-from jaxmle.likelihood import rowwise
+from jaxmle.ir import rowwise
 
 CURVE_POINTS = 200
 
@@ -70,7 +70,7 @@ def _follows(fitted: FittedTerm, variables: list[int], column: int) -> bool:
     if program.types[column].dtype.kind != "f" or _columns(fitted, variables) != [column]:
         return False
     reached = program.downstream([column]).intersection(variables)
-    return all(rowwise.allows_padding(program, variable, [column]) for variable in reached)
+    return all(rowwise.is_rowwise_in(program, variable, [column]) for variable in reached)
 
 
 def _on_fine_grid(x: np.ndarray, predict: Any, with_scatter: bool) -> Line:

@@ -12,18 +12,18 @@ import numpy as np
 from jaxmle.display.rounding import with_error
 from jaxmle.distributions import Normal
 from jaxmle.engine import precision
-from jaxmle.engine.estimates import Estimates
+from jaxmle.engine.derive import Terms, derive_problem
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.remodel import Terms, remodel
-from jaxmle.engine.solution import Solution
+from jaxmle.engine.record import Record
 from jaxmle.engine.solve import solve
-from jaxmle.inference.slices import Slicer
-from jaxmle.likelihood import derivatives
-from jaxmle.likelihood.binding import Signature
-from jaxmle.likelihood.columns import Each
-from jaxmle.likelihood.layout import array_module
-from jaxmle.likelihood.terms import observe
-from jaxmle.likelihood.tracing import explained
+from jaxmle.inference.profiler import Profiler
+from jaxmle.ir import derivatives
+from jaxmle.model.binding import Signature
+from jaxmle.model.data import Each
+from jaxmle.model.terms import observe
+from jaxmle.model.tracing import explained
+from jaxmle.solver.arrays import Numeric, array_module
+from jaxmle.solver.solution import Solution
 
 NAME = "the function"
 TIE = 3e-3  # errors; an interval's ends are off by half its square
@@ -69,7 +69,7 @@ def bound_by_name(
     return call
 
 
-def propagate(estimates: Estimates, function: Callable[..., Any]) -> Derived:
+def propagate(estimates: Record, function: Callable[..., Any]) -> Derived:
     layout = estimates.layout
     call = bound_by_name(function, [name for name, _ in layout.structures])
 
@@ -100,7 +100,7 @@ def propagate(estimates: Estimates, function: Callable[..., Any]) -> Derived:
 
 
 def as_parameter(
-    problem: Problem, estimates: Estimates, function: Callable[..., Any]
+    problem: Problem, estimates: Record, function: Callable[..., Any]
 ) -> tuple[Problem, Solution]:
     """The fit again, with one more parameter that a narrow normal term ties to the function.
 
@@ -112,13 +112,14 @@ def as_parameter(
         raise ValueError(
             f"interval() needs a function that returns one number; got shape {derived.value.shape}."
         )
-    value, width, strength = derived.value, derived.error, np.ones(())
+    value, width = derived.value, derived.error
+    strength: Numeric = 1.0
     if precision.under_transform():
         value, width = jax.lax.stop_gradient((value, width))
     else:
-        slicer = Slicer(problem, estimates.solution)
-        value, strength = np.asarray(value), slicer.strength.reshape(value.shape)
-        rough = _rough_error(estimates, slicer, function).reshape(value.shape)
+        profiler = Profiler(problem, estimates.solution)
+        value, strength = np.asarray(value), profiler.strength.reshape(value.shape)
+        rough = _rough_error(estimates, profiler, function).reshape(value.shape)
         width = np.where(np.asarray(width) > 0, width, rough)
     xp = array_module(width)
     width = TIE * xp.sqrt(strength) * xp.where(width > 0, width, 1e-3 * xp.abs(value) + 1e-6)
@@ -128,17 +129,17 @@ def as_parameter(
         return terms | {NAME: observe(0, Normal(gap, arguments["(width)"]))}
 
     mark: Callable[[Any], Any] = Each if estimates.shape else lambda array: array
-    wider = remodel(
+    wider = derive_problem(
         problem, estimates.solution.x, tied, {"(width)": mark(width)}, {NAME: mark(value)}
     )
     return wider, solve(wider, warm=True)
 
 
-def _rough_error(estimates: Estimates, slicer: Slicer, function: Callable[..., Any]) -> np.ndarray:
+def _rough_error(estimates: Record, profiler: Profiler, function: Callable[..., Any]) -> np.ndarray:
     """A rough error of the function, where some parameter has none."""
-    if not np.isnan(slicer.top.errors).any():
-        return np.zeros(len(slicer.top.x))
-    scales = slicer.scales().reshape(estimates.x.shape)
+    if not np.isnan(profiler.top.errors).any():
+        return np.zeros(len(profiler.top.x))
+    scales = profiler.scales().reshape(estimates.x.shape)
     guessed = estimates.solution._replace(
         covariance=scales[..., None] ** 2 * np.eye(scales.shape[-1]),
         held=np.zeros(scales.shape, bool),

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.display import summary
-from jaxmle.engine import batch
+from jaxmle.engine import evaluate
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.solution import Solution
 from jaxmle.inference import misfit, simulation
-from jaxmle.inference.slices import has_height
-from jaxmle.likelihood import checks, information
-from jaxmle.likelihood.surface import Surface
+from jaxmle.inference.profiler import has_height
+from jaxmle.model import checks
+from jaxmle.objective import information
+from jaxmle.objective.objective import Objective
+from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Status
 
 EXACT = "against χ²"
@@ -162,10 +163,10 @@ def _by_sums(
     covariance, function = np.nan_to_num(top.covariance), misfit.Moments(apart)
     if problem.fits is None:
         found = jax.tree.map(
-            lambda a: a[None], batch.call(problem, function, top.x[0], covariance[0])
+            lambda a: a[None], evaluate.call(problem, function, top.x[0], covariance[0])
         )
     else:
-        found = batch.call_each(problem, function, top.x, covariance)
+        found = evaluate.call_each(problem, function, top.x, covariance)
     terms = misfit.Sums(*np.array(found, float).transpose(1, 2, 0))
     whole = misfit.Sums(*(field.sum(axis=1, keepdims=True) for field in terms))._replace(
         leverage=_fitted(top)[:, None]
@@ -208,13 +209,16 @@ def _by_simulation(
     terms = simulation.observed_terms(problem.likelihood)
     sizes = np.array([likelihood.program.size(term.value or term.rows) for term in terms])
     count = count or int(np.clip(TOY_ELEMENTS // sizes.sum(), FEWEST_TOYS, MOST_TOYS))
-    statistics, seen = zip(*batch.call(problem, misfit.probes, top.x), strict=True)
+    statistics, seen = zip(*evaluate.call(problem, misfit.probes, top.x), strict=True)
     samples = [[own[None] for own in seen]]
     try:
         for toys in simulation.toy_problems(problem.with_covariance("hessian"), top.x, count, seed):
             found = simulation.maximised(toys, top.x)
             samples.append(
-                [own[has_height(found)] for _, own in batch.call_each(toys, misfit.probes, found.x)]
+                [
+                    own[has_height(found)]
+                    for _, own in evaluate.call_each(toys, misfit.probes, found.x)
+                ]
             )
     except simulation.CannotSimulate as error:
         raise ValueError(f"This test of fit needs toys. {error.args[0]}") from None
@@ -263,7 +267,7 @@ def score_mismatch(problem: Problem, solution: Solution) -> str:
     errors = np.asarray(solution.errors)
     basis = np.nan_to_num(np.asarray(solution.covariance) / errors)
     with np.errstate(all="ignore"):
-        ratio, fourth = batch.call(problem, _score_moments, solution.x, basis)
+        ratio, fourth = evaluate.call(problem, _score_moments, solution.x, basis)
         # The fourth moment says how many rows the ratio rests on, and so how far it may stray.
         clear = np.abs(np.log(ratio)) > np.maximum(0.7, 5 * np.sqrt(fourth) / ratio)
     clear &= (errors > 0) & ((ratio > 1) | (likelihood.observations > 10 * size))
@@ -278,8 +282,10 @@ def score_mismatch(problem: Problem, solution: Solution) -> str:
     )
 
 
-def _score_moments(surface: Surface, x: jax.Array, basis: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _score_moments(
+    objective: Objective, x: jax.Array, basis: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     second, fourth = information.sum_of_scores(
-        surface, x, basis, lambda s: jnp.stack([(s**2).sum(0), (s**4).sum(0)])
+        objective, x, basis, lambda s: jnp.stack([(s**2).sum(0), (s**4).sum(0)])
     )
-    return second + jnp.diag(information.of_constraints(surface, x, basis)), fourth
+    return second + jnp.diag(information.of_constraints(objective, x, basis)), fourth

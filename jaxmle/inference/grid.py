@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmle.inference.interval import limits
-from jaxmle.inference.slices import Slice, Slicer
+from jaxmle.inference.profiler import PinnedFits, Profiler
+from jaxmle.inference.root_search import interval_ends
 
 MARGIN = 0.15  # beyond the outermost level, as a fraction of its distance from the maximum
 MOST_ELEMENTS = 2**27  # of the matrices of a grid's inner fits: 1 GB
@@ -32,33 +32,35 @@ def check_size(size: Any, most: int) -> int:
     return int(size)
 
 
-def given_range(slicer: Slicer, index: int, pair: Any) -> Range:
-    name = slicer.names[index]
+def given_range(profiler: Profiler, index: int, pair: Any) -> Range:
+    name = profiler.names[index]
     if np.shape(pair) != (2,) or None in pair or not -np.inf < pair[0] < pair[1] < np.inf:
         raise ValueError(
             f"`limits` for {name!r} must be two finite numbers (low, high); got {pair!r}."
         )
-    low = max(pair[0], slicer.lower[0, index])
-    high = min(pair[1], slicer.upper[0, index])
+    low = max(pair[0], profiler.lower[0, index])
+    high = min(pair[1], profiler.upper[0, index])
     if low >= high:
         raise ValueError(f"`limits` for {name!r}, {tuple(pair)}, lie outside its bounds.")
     return Range(float(low), float(high))
 
 
 def find_ranges(
-    slicer: Slicer, indices: list[int], drop: float, pinned: np.ndarray | None = None
+    profiler: Profiler, indices: list[int], drop: float, pinned: np.ndarray | None = None
 ) -> list[Range]:
     """Ranges that hold the region within `drop` of the maximum, as far as it is closed."""
-    ends = limits(slicer, indices, drop, pinned)[0]
+    ends = interval_ends(profiler, indices, drop, pinned)[0]
     inner = (
-        ends if np.isfinite(ends).all() else limits(slicer, indices, min(drop / 4, 0.5), pinned)[0]
+        ends
+        if np.isfinite(ends).all()
+        else interval_ends(profiler, indices, min(drop / 4, 0.5), pinned)[0]
     )
     ranges = []
     for index, outer_ends, inner_ends in zip(indices, ends, inner, strict=True):
-        name = slicer.names[index]
-        best = slicer.top.x[0, index]
-        scale = slicer.scales()[0, index]
-        bounds = slicer.lower[0, index], slicer.upper[0, index]
+        name = profiler.names[index]
+        best = profiler.top.x[0, index]
+        scale = profiler.scales()[0, index]
+        bounds = profiler.lower[0, index], profiler.upper[0, index]
         closed = np.isfinite(outer_ends)
         spans = np.nan_to_num(np.abs([outer_ends - best, inner_ends - best]), nan=0, posinf=0)
         open_span = 3 * max(spans.max(), np.sqrt(2 * drop) * scale)
@@ -81,13 +83,13 @@ def find_ranges(
 
 
 def evaluate(
-    slicer: Slicer, indices: list[int], coordinates: np.ndarray, pinned: np.ndarray, drop: float
+    profiler: Profiler, indices: list[int], coordinates: np.ndarray, pinned: np.ndarray, drop: float
 ) -> Grid:
     """ΔW where the parameters `indices` take `coordinates`, maximised over all not `pinned`.
 
     Fits that fail get the most care near the region within `drop` of the maximum.
     """
-    top, shape = slicer.top, coordinates.shape[:-1]
+    top, shape = profiler.top, coordinates.shape[:-1]
     best, flat = top.x[0], coordinates.reshape(-1, len(indices))
     pinned = pinned | np.isin(np.arange(len(best)), indices)
     fits = np.zeros(len(flat), int)
@@ -98,15 +100,15 @@ def evaluate(
         )
     points = np.repeat(best[:, None].astype(float), len(flat), axis=1).T
     if not pinned.all():
-        points += np.where(pinned, 0, (flat - best[indices]) @ slicer.regression(indices))
+        points += np.where(pinned, 0, (flat - best[indices]) @ profiler.regression(indices))
     points[:, indices] = flat
 
     if pinned.all():
-        values = slicer.values_at(points)
+        values = profiler.values_at(points)
         impossible = ~np.isfinite(values)
     else:
-        found = slicer.maximise(points, pinned, fits)
-        impossible = _repair(slicer, found, pinned, shape, top.loglik[0] - 2 * drop - 1)
+        found = profiler.maximise(points, pinned, fits)
+        impossible = _repair(profiler, found, pinned, shape, top.loglik[0] - 2 * drop - 1)
         values = np.where(found.good, found.value, np.where(impossible, -np.inf, np.nan))
         points = found.x
     return Grid(
@@ -117,7 +119,7 @@ def evaluate(
 
 
 def _repair(
-    slicer: Slicer, found: Slice, pinned: np.ndarray, shape: tuple[int, ...], floor: float
+    profiler: Profiler, found: PinnedFits, pinned: np.ndarray, shape: tuple[int, ...], floor: float
 ) -> np.ndarray:
     """Retry failed points from their neighbours, in waves. Returns those that proved impossible."""
     neighbours, count = _neighbours(shape), len(found.x)
@@ -131,7 +133,9 @@ def _repair(
             retry = ~found.good & ~tried_hard & ((heights[source] > floor) | (found.value > floor))
             if not found.good.any() and not tried_hard.any():
                 retry[
-                    np.abs((found.x - slicer.top.x[0]) / slicer.scales()[0]).sum(axis=1).argmin()
+                    np.abs((found.x - profiler.top.x[0]) / profiler.scales()[0])
+                    .sum(axis=1)
+                    .argmin()
                 ] = True
             tried_hard |= retry
         if not len(rows := np.flatnonzero(retry)):
@@ -144,7 +148,7 @@ def _repair(
         starts = np.where(own, found.x[rows], found.x[source[rows]])
         found.put(
             rows,
-            slicer.maximise(starts, pinned, np.zeros(len(rows), int), thorough, rescue=thorough),
+            profiler.maximise(starts, pinned, np.zeros(len(rows), int), thorough),
         )
     return tried_hard & ~np.isfinite(found.value)
 

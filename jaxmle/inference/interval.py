@@ -2,15 +2,66 @@
 
 import math
 import statistics
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmle.inference.crossing import Walks, cross
-from jaxmle.inference.slices import Slicer
-from jaxmle.solver.status import Cause, Status
+from jaxmle.engine import precision
+from jaxmle.engine.problem import Problem
+from jaxmle.engine.ragged import Fits, Ragged, merged
+from jaxmle.engine.record import Record
+from jaxmle.inference import derived
+from jaxmle.inference.differentiable_interval import differentiable_ends
+from jaxmle.inference.profiler import Profiler
+from jaxmle.inference.root_search import interval_ends
+from jaxmle.inference.simulation import Simulate
+from jaxmle.inference.small_sample import bartlett_factors
+from jaxmle.solver.arrays import Numeric
+from jaxmle.solver.status import Cause
 from jaxmle.warning import warn
+
+
+class Request(NamedTuple):
+    """The arguments of `Fit.interval`."""
+
+    drop: float
+    calibrate: int | None
+    seed: int
+    simulate: Simulate | None
+
+
+def intervals(
+    source: Problem | Ragged,
+    record: Record,
+    names: Sequence[str | Callable[..., Any]],
+    request: Request,
+) -> list[tuple[Numeric, Numeric]]:
+    """The ends for each of some parameters, or for one function of the parameters."""
+    if request.calibrate is not None and (record.shape or precision.under_transform()):
+        raise ValueError(
+            "`calibrate` is for one fit, outside jit, vmap and grad; pick it from a batch, as in "
+            "fits[0].interval(...)."
+        )
+
+    def ends(fits: Fits, problem: Problem) -> Numeric:
+        own = record if fits is ... else record.take(fits)
+        solution, chosen = own.solution, [name for name in names if not callable(name)]
+        if len(chosen) < len(names):
+            problem, solution = derived.as_parameter(problem, own, next(filter(callable, names)))
+            chosen = [derived.NAME]
+        indices, drop = list(map(problem.layout.position, chosen)), request.drop
+        if precision.under_transform():
+            return differentiable_ends(problem, solution, indices, drop)
+        if request.calibrate is not None:
+            drop = drop * bartlett_factors(
+                problem, solution, indices, request.calibrate, request.seed, request.simulate
+            )
+        found = _with_warnings(Profiler(problem, solution), indices, drop)
+        return found if own.shape else found[0]
+
+    found = merged(source, ends)
+    return [(found[..., i, 0][()], found[..., i, 1][()]) for i in range(len(names))]
 
 
 def drop_for(sigma: float | None, cl: float | None) -> float:
@@ -26,57 +77,21 @@ def drop_for(sigma: float | None, cl: float | None) -> float:
     return 0.5 if sigma is None else sigma**2 / 2
 
 
-def intervals(slicer: Slicer, indices: Sequence[int], drop: Any) -> np.ndarray:
-    """The ends of each parameter's interval: (fits, parameters, 2). `drop` may differ for each."""
-    ends = limits(slicer, indices, drop)
-    slicer.report_better_maximum()
-    if slicer.problem.fits is None:
+def _with_warnings(profiler: Profiler, indices: Sequence[int], drop: Numeric) -> np.ndarray:
+    ends = interval_ends(profiler, indices, drop)
+    profiler.report_better_maximum()
+    if profiler.problem.fits is None:
         for index, pair in zip(indices, ends[0], strict=True):
-            name = slicer.names[index]
+            name = profiler.names[index]
             if np.isnan(pair).any():
                 warn(
                     f"An end of the interval of {name} is NaN: the other parameters could not be "
                     "fitted out there."
                 )
-            if slicer.top.cause[0] == Cause.EDGE and slicer.top.direction[0, index] != 0:
+            if profiler.top.cause[0] == Cause.EDGE and profiler.top.direction[0, index] != 0:
                 warn(
                     f"The maximum of {name} is at an edge of W, so the coverage of its interval "
                     "is not the usual one: the χ² threshold assumes a smooth maximum. Check it "
                     "by simulation."
                 )
     return ends
-
-
-def limits(
-    slicer: Slicer, indices: Sequence[int], drop: Any, pinned: np.ndarray | None = None
-) -> np.ndarray:
-    """`intervals` without its warnings. Parameters that are `pinned` stay at their best values."""
-    top = slicer.top
-    shape = (len(top.x), len(indices), 2)
-    fits, places, sides = (a.ravel() for a in np.indices(shape))
-    index, sign = np.asarray(indices, int)[places], 2.0 * sides - 1
-    ends = np.full(len(fits), np.nan)
-    runs_away = (
-        (top.status[fits] == Status.NO_MAXIMUM)
-        & (top.direction[fits, index] * sign > 0)
-        & (pinned is None)
-    )
-    ends[runs_away & slicer.usable[fits]] = (sign * np.inf)[runs_away & slicer.usable[fits]]
-
-    rows = np.flatnonzero(slicer.usable[fits] & ~runs_away)
-    fits, index = fits[rows], index[rows]
-    with np.errstate(all="ignore"):
-        tangent = top.covariance[fits, index] / top.covariance[fits, index, index][:, None]
-    walks = Walks(
-        fits=fits,
-        x=top.x[fits],
-        value=top.loglik[fits],
-        pinned=np.broadcast_to(False if pinned is None else pinned, tangent.shape),
-        moving=index,
-        sign=sign[rows],
-        drop=np.broadcast_to(drop, shape[:2])[fits, places[rows]] * slicer.inflation[fits, index],
-        scale=slicer.scales()[fits, index],
-        tangent=np.where(np.isfinite(tangent), tangent, 0),
-    )
-    ends[rows] = cross(slicer, walks)
-    return ends.reshape(shape)

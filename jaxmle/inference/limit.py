@@ -8,15 +8,16 @@ import jax
 import numpy as np
 
 from jaxmle.display import studies, summary
-from jaxmle.engine import batch
+from jaxmle.engine import evaluate
+from jaxmle.engine.derive import Terms, derive_problem
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.remodel import Terms, remodel
-from jaxmle.engine.solution import Solution
 from jaxmle.engine.solve import solve
 from jaxmle.inference import interval, simulation
-from jaxmle.inference.slices import Slicer
-from jaxmle.likelihood import checks
-from jaxmle.likelihood.surface import Surface
+from jaxmle.inference.profiler import Profiler
+from jaxmle.inference.root_search import interval_ends
+from jaxmle.model import checks
+from jaxmle.objective.objective import Objective
+from jaxmle.solver.solution import Solution
 from jaxmle.warning import warn
 
 BANDS = np.arange(-2.0, 3.0)  # of the expected limit, in σ
@@ -89,7 +90,7 @@ def upper_limit(
         return np.exp(special.log_ndtr(-distances - usual) - special.log_ndtr(-distances))
 
     roots = BANDS - special.ndtri((1 - cl) * special.ndtr(BANDS))
-    expected = interval.limits(asimov.slicer, [index] * len(BANDS), roots**2 / 2)[0, :, 1]
+    expected = interval_ends(asimov.profiler, [index] * len(BANDS), roots**2 / 2)[0, :, 1]
     if not np.all(expected < problem.upper[index]):
         raise ValueError(
             f"The expected limits on {name!r} reach its upper bound, or do not exist; widen the "
@@ -109,7 +110,7 @@ def upper_limit(
         rtol=1e-7,
         xtol=1e-9 * high,
     )
-    data.slicer.report_better_maximum()
+    data.profiler.report_better_maximum()
     span = min(1.3 * max(observed, expected[-1]), problem.upper[index])
     if toys is None:
         values = np.linspace(0.01, 1, 60) * span
@@ -133,17 +134,17 @@ class _Profile:
     def __init__(self, problem: Problem, index: int) -> None:
         self.problem = problem
         self.index = index
-        self.slicer = Slicer(problem, solve(problem, warm=True))
+        self.profiler = Profiler(problem, solve(problem, warm=True))
         self.pinned = np.arange(problem.layout.size) == index
-        self.best = float(self.slicer.top.x[0, index])
+        self.best = float(self.profiler.top.x[0, index])
 
     def _held_at(self, values: np.ndarray) -> Any:
-        starts = np.where(self.pinned, values[:, None], self.slicer.top.x)
-        found = self.slicer.maximise(
-            starts, self.pinned, np.zeros(len(values), int), thorough=True, rescue=True
+        starts = np.where(self.pinned, values[:, None], self.profiler.top.x)
+        found = self.profiler.maximise(
+            starts, self.pinned, np.zeros(len(values), int), thorough=True
         )
         if not found.good.all():
-            name, value = self.slicer.names[self.index], values[~found.good][0]
+            name, value = self.profiler.names[self.index], values[~found.good][0]
             raise ValueError(
                 f"The other parameters cannot be fitted with {name!r} held at {value:g}, which a "
                 "limit needs."
@@ -155,14 +156,14 @@ class _Profile:
 
     def root(self, values: np.ndarray) -> np.ndarray:
         """√q̃, which is zero for a strength below the fitted one."""
-        drops = self.slicer.top.loglik[0] - self._held_at(values).value
+        drops = self.profiler.top.loglik[0] - self._held_at(values).value
         return np.where(values > self.best, np.sqrt(2 * np.maximum(drops, 0)), 0)
 
 
 def _asimov(problem: Problem, point: np.ndarray) -> Problem:
     """The problem whose W is the mean of W over the data that `point` would give."""
     terms = simulation.observed_terms(problem.likelihood)
-    arrays = batch.call(problem, _distributions, point)
+    arrays = evaluate.call(problem, _distributions, point)
 
     def expected(old: Terms, _: dict[str, Any]) -> Terms:
         sources = (
@@ -174,13 +175,13 @@ def _asimov(problem: Problem, point: np.ndarray) -> Problem:
             for term, source in zip(terms, sources, strict=True)
         }
 
-    return remodel(problem, point, expected)._replace(lower=problem.lower)
+    return derive_problem(problem, point, expected)._replace(lower=problem.lower)
 
 
-def _distributions(surface: Surface, x: jax.Array) -> list[Any]:
+def _distributions(objective: Objective, x: jax.Array) -> list[Any]:
     return [
-        jax.tree.leaves(surface.observed(x, term)[1])
-        for term in simulation.observed_terms(surface.likelihood)
+        jax.tree.leaves(objective.observed(x, term)[1])
+        for term in simulation.observed_terms(objective.likelihood)
     ]
 
 

@@ -12,10 +12,11 @@ from jax import Array
 from jaxmle.distributions import Binomial, Multinomial, MultivariateNormal, Normal
 from jaxmle.distributions.discrete import Counts
 from jaxmle.distributions.paired import AroundCurve
-from jaxmle.likelihood import derivatives, information
-from jaxmle.likelihood.likelihood import Likelihood
-from jaxmle.likelihood.surface import Surface
-from jaxmle.likelihood.terms import Term
+from jaxmle.ir import derivatives
+from jaxmle.model.likelihood import Likelihood
+from jaxmle.model.terms import Term
+from jaxmle.objective import information
+from jaxmle.objective.objective import Objective
 
 CHI2, DEVIANCE, PEARSON, SHAPE = "χ²", "deviance", "Pearson's χ²", "Anderson-Darling"
 _KNOWN_ERRORS = {
@@ -54,20 +55,20 @@ class Moments:
 
     apart: bool
 
-    def __call__(self, surface: Surface, x: Array, covariance: Array) -> list[Sums]:
-        terms = [term for term in surface.likelihood.terms if term.observations]
-        found = [_sums(surface, x, term) for term in terms]
-        if any(kind_of(surface.likelihood, term) == DEVIANCE for term in terms):
+    def __call__(self, objective: Objective, x: Array, covariance: Array) -> list[Sums]:
+        terms = [term for term in objective.likelihood.terms if term.observations]
+        found = [_sums(objective, x, term) for term in terms]
+        if any(kind_of(objective.likelihood, term) == DEVIANCE for term in terms):
 
             def mean(x: Array) -> Any:
-                return sum(_sums(surface, x, term).mean for term in terms)
+                return sum(_sums(objective, x, term).mean for term in terms)
 
             slope = derivatives.gradient(mean, x)
             slope = jnp.where(jnp.diag(covariance) > 0, slope, 0)
             found[0] = found[0]._replace(absorbed=found[0].absorbed + slope @ covariance @ slope)
         eye = jnp.eye(len(x), dtype=x.dtype)
         for i, term in enumerate(terms if self.apart else []):
-            own = information.of_terms(surface, x, eye, functools.partial(_is_named, term.name))
+            own = information.of_terms(objective, x, eye, functools.partial(_is_named, term.name))
             found[i] = found[i]._replace(
                 leverage=jnp.where(covariance == 0, 0, own * covariance).sum()
             )
@@ -78,14 +79,14 @@ def _is_named(name: str | None, term: Term) -> bool:
     return term.name == name
 
 
-def _sums(surface: Surface, x: Array, term: Term) -> Sums:
-    (value, distribution) = surface.observed(x, term)
-    times = _frequencies(surface, x, term)
+def _sums(objective: Objective, x: Array, term: Term) -> Sums:
+    (value, distribution) = objective.observed(x, term)
+    times = _frequencies(objective, x, term)
 
     def total(array: Array) -> Array:
         return jnp.sum(array * times.reshape(times.shape + (1,) * (array.ndim - times.ndim)))
 
-    if kind_of(surface.likelihood, term) == CHI2:
+    if kind_of(objective.likelihood, term) == CHI2:
         squares = distribution.standardised(value) ** 2  # type: ignore[attr-defined]
         count = total(jnp.ones_like(squares)) / (2 if isinstance(distribution, AroundCurve) else 1)
         return Sums(total(squares), count, count, 2 * count, 0 * count)
@@ -120,11 +121,11 @@ def _as_counts(value: Array, distribution: Any) -> tuple[Array, Counts]:
     )
 
 
-def _frequencies(surface: Surface, x: Array, term: Term) -> Array:
+def _frequencies(objective: Objective, x: Array, term: Term) -> Array:
     return (
         jnp.ones(())
         if term.frequency is None
-        else surface.evaluate(x, [term.frequency])[term.frequency]
+        else objective.evaluate(x, [term.frequency])[term.frequency]
     )
 
 
@@ -163,17 +164,17 @@ def name_of(likelihood: Likelihood, term: Term) -> str:
     return kind_of(likelihood, term) or (PEARSON if discrete else SHAPE)
 
 
-def probes(surface: Surface, x: Array) -> list[tuple[Array, Array]]:
+def probes(objective: Objective, x: Array) -> list[tuple[Array, Array]]:
     """For each term, the statistic to report, and those to compare with toys."""
-    return [_probes(surface, x, term) for term in surface.likelihood.terms if term.observations]
+    return [_probes(objective, x, term) for term in objective.likelihood.terms if term.observations]
 
 
-def _probes(surface: Surface, x: Array, term: Term) -> tuple[Array, Array]:
-    (value, distribution) = surface.observed(x, term)
-    kind = kind_of(surface.likelihood, term)
-    times = _frequencies(surface, x, term)
+def _probes(objective: Objective, x: Array, term: Term) -> tuple[Array, Array]:
+    (value, distribution) = objective.observed(x, term)
+    kind = kind_of(objective.likelihood, term)
+    times = _frequencies(objective, x, term)
     if kind is not None:
-        sums = _sums(surface, x, term)
+        sums = _sums(objective, x, term)
         # Low counts tie a deviance to the fitted means. Centred, it is nearly free of them.
         centred = sums.statistic - sums.mean
         if not isinstance(distribution, Binomial):

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmle.inference import grid
-from jaxmle.inference.crossing import Walks, cross
-from jaxmle.inference.slices import Slicer
+from jaxmle.inference.profiler import Profiler
+from jaxmle.inference.root_search import Searches, find_crossings
 
 FEWEST_ACROSS = 7  # grid points across the innermost region, for its line to be smooth
 FITTED_SIZE = (25, 41)  # rows and columns of the grid that follows the ridge
@@ -26,7 +26,7 @@ class Mesh(NamedTuple):
 
 
 def mesh(
-    slicer: Slicer,
+    profiler: Profiler,
     indices: list[int],
     x: np.ndarray,
     y: np.ndarray,
@@ -39,10 +39,10 @@ def mesh(
     coordinates = np.stack(np.meshgrid(x, y, copy=False), axis=-1)
     if (
         not _resolves(found.delta_w > max(levels))
-        and (fitted := _follow_ridge(slicer, indices, x, y, held, drop)) is not None
+        and (fitted := _follow_ridge(profiler, indices, x, y, held, drop)) is not None
     ):
         coordinates = fitted
-        found = grid.evaluate(slicer, indices, fitted, held, drop)
+        found = grid.evaluate(profiler, indices, fitted, held, drop)
     # Along an edge of the support the line follows the last possible points.
     delta_w = np.where(found.impossible, -1e3 * drop, found.delta_w)
     fine = Mesh(
@@ -74,21 +74,26 @@ def _count_gaps(delta_w: np.ndarray, drop: float) -> int:
 
 
 def _follow_ridge(
-    slicer: Slicer, indices: list[int], x: np.ndarray, y: np.ndarray, held: np.ndarray, drop: float
+    profiler: Profiler,
+    indices: list[int],
+    x: np.ndarray,
+    y: np.ndarray,
+    held: np.ndarray,
+    drop: float,
 ) -> np.ndarray | None:
     """Coordinates (rows, columns, 2) whose every column spans the region at its own x."""
-    (ix, iy), (rows, count), top = indices, FITTED_SIZE, slicer.top
+    (ix, iy), (rows, count), top = indices, FITTED_SIZE, profiler.top
     columns = _spaced(x[0], top.x[0, ix], x[-1], count)
-    ridge = grid.evaluate(slicer, [ix], columns[:, None], held, drop)
+    ridge = grid.evaluate(profiler, [ix], columns[:, None], held, drop)
     known = np.flatnonzero(np.isfinite(ridge.delta_w))
     if len(known) < count // 2:
         return None
 
-    twice, tangent = np.tile(known, 2), slicer.regression(indices)[1]
+    twice, tangent = np.tile(known, 2), profiler.regression(indices)[1]
     covariance = top.covariance[0]
     with np.errstate(all="ignore"):
         width = np.sqrt(covariance[iy, iy] - covariance[ix, iy] ** 2 / covariance[ix, ix])
-    walks = Walks(
+    searches = Searches(
         fits=np.zeros_like(twice),
         x=ridge.x[twice],
         value=top.loglik[0] + ridge.delta_w[twice],
@@ -96,10 +101,10 @@ def _follow_ridge(
         moving=np.full(len(twice), iy),
         sign=np.repeat([-1.0, 1.0], len(known)),
         drop=np.full(len(twice), (1 + grid.MARGIN) ** 2 * drop),
-        scale=np.full(len(twice), width if width > 0 else slicer.scales()[0, iy]),
+        scale=np.full(len(twice), width if width > 0 else profiler.scales()[0, iy]),
         tangent=np.tile(tangent, (len(twice), 1)),
     )
-    low, high = cross(slicer, walks).reshape(2, -1)
+    low, high = find_crossings(profiler, searches)[0].reshape(2, -1)
     ends = np.fmax(low, y[0]), ridge.x[known, iy], np.fmin(high, y[-1])
     low, centre, high = (
         np.interp(columns, columns[known], np.clip(end, y[0], y[-1])) for end in ends

@@ -14,10 +14,10 @@ from jaxmle.distributions.histograms import Histogram as Bins
 from jaxmle.distributions.paired import AroundCurve
 from jaxmle.engine import precision
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.solution import Solution
 from jaxmle.inference import curves
 from jaxmle.inference.prediction import FittedTerm
-from jaxmle.likelihood import checks
+from jaxmle.model import checks
+from jaxmle.solver.solution import Solution
 
 MOST_PANELS = 12
 FINER = 8  # points of a density in each bin

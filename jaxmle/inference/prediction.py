@@ -11,12 +11,12 @@ from jax import Array
 from jaxmle.distributions import Distribution
 from jaxmle.distributions.discrete import Counts
 from jaxmle.distributions.paired import AroundCurve
-from jaxmle.engine import batch
+from jaxmle.engine import evaluate
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.solution import Solution
-from jaxmle.likelihood import derivatives
-from jaxmle.likelihood.surface import Surface
-from jaxmle.likelihood.terms import Term
+from jaxmle.ir import derivatives
+from jaxmle.model.terms import Term
+from jaxmle.objective.objective import Objective
+from jaxmle.solver.solution import Solution
 
 
 class FittedTerm:
@@ -25,7 +25,7 @@ class FittedTerm:
         self.problem, self.term, self.x = problem, term, np.asarray(solution.x)
         self.covariance = np.nan_to_num(np.asarray(solution.covariance))
         self.index = likelihood.terms.index(term)
-        self.value, leaves, self.factor = batch.call(problem, _Leaves(self.index), self.x)
+        self.value, leaves, self.factor = evaluate.call(problem, _Leaves(self.index), self.x)
         self.distribution: Any = term.distribution(list(map(jnp.asarray, leaves)))
         named = zip(likelihood.program.inputs, likelihood.traced.slots, strict=False)
         self.labels = {variable: slot.label for variable, slot in named}
@@ -34,17 +34,17 @@ class FittedTerm:
     def predict(self, *at: Any, inputs: Any = None) -> Any:
         """Each row's centre, its error and the scatter, for the fit's own inputs or for others."""
         problem = self.problem if inputs is None else self.problem._replace(inputs=inputs)
-        return batch.call(problem, _Prediction(self.index), self.x, self.covariance, *at)
+        return evaluate.call(problem, _Prediction(self.index), self.x, self.covariance, *at)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Leaves:
     term: int
 
-    def __call__(self, surface: Surface, x: Array) -> Any:
-        term = surface.likelihood.terms[self.term]
-        value, distribution = surface.observed(x, term)
-        factor = 1.0 if term.factor is None else surface.evaluate(x, [term.factor])[term.factor]
+    def __call__(self, objective: Objective, x: Array) -> Any:
+        term = objective.likelihood.terms[self.term]
+        value, distribution = objective.observed(x, term)
+        factor = 1.0 if term.factor is None else objective.evaluate(x, [term.factor])[term.factor]
         return value, jax.tree.leaves(distribution), factor
 
 
@@ -55,12 +55,12 @@ class _Prediction:
     term: int
 
     def __call__(
-        self, surface: Surface, x: Array, covariance: Array, at: Array | None = None
+        self, objective: Objective, x: Array, covariance: Array, at: Array | None = None
     ) -> Any:
-        term = surface.likelihood.terms[self.term]
+        term = objective.likelihood.terms[self.term]
 
         def centre(x: Array) -> tuple[Array, Array]:
-            value, distribution = surface.observed(x, term)
+            value, distribution = objective.observed(x, term)
             if isinstance(distribution, AroundCurve):
                 return distribution.curve(at), distribution.y_error
             return _centre_and_scatter(distribution, value)

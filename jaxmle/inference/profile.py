@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxmle.display import plots
 from jaxmle.inference import grid
-from jaxmle.inference.slices import Slicer
+from jaxmle.inference.profiler import Profiler
 from jaxmle.warning import warn
 
 SIZE = 101
@@ -33,25 +33,29 @@ class Profile:
 
 
 def find_profile(
-    slicer: Slicer, name: str, size: int | None, limits: Any, drop: float = DROP
+    profiler: Profiler, name: str, size: int | None, limits: Any, drop: float = DROP
 ) -> Profile:
-    index = slicer.index(name)
+    index = profiler.index(name)
     size = grid.check_size(SIZE if size is None else size, MOST_POINTS)
     span = (
-        grid.find_ranges(slicer, [index], drop)[0]
+        grid.find_ranges(profiler, [index], drop)[0]
         if limits is None
-        else grid.given_range(slicer, index, limits)
+        else grid.given_range(profiler, index, limits)
     )
     values = np.linspace(span.low, span.high, size)
-    best = float(slicer.top.x[0, index])
+    best = float(profiler.top.x[0, index])
     if limits is None and size > 2 and span.low < best < span.high:
         # One point sits on the maximum, which may be a kink or an edge.
         values[1 + np.abs(values[1:-1] - best).argmin()] = best
-    found = grid.evaluate(slicer, [index], values[:, None], np.zeros(len(slicer.names), bool), drop)
-    slicer.report_better_maximum()
+    found = grid.evaluate(
+        profiler, [index], values[:, None], np.zeros(len(profiler.names), bool), drop
+    )
+    profiler.report_better_maximum()
     if failed := np.count_nonzero(np.isnan(found.delta_w) & ~found.impossible):
         warn(
             f"{failed} of {size} points of the profile of {name} are NaN: the other parameters "
             "could not be fitted there."
         )
-    return Profile(slicer.names[index], values, found.delta_w / slicer.inflation[0, index], best)
+    return Profile(
+        profiler.names[index], values, found.delta_w / profiler.inflation[0, index], best
+    )

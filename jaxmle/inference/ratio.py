@@ -7,14 +7,14 @@ import math
 import numpy as np
 
 from jaxmle.display import summary
-from jaxmle.engine import batch
-from jaxmle.engine.estimates import Estimates
+from jaxmle.engine import evaluate
 from jaxmle.engine.problem import Problem
+from jaxmle.engine.record import Record
 from jaxmle.inference import simulation
 from jaxmle.inference.comparison import Fitted, require_same_data
-from jaxmle.inference.slices import Slicer, has_height
-from jaxmle.likelihood.layout import scalar_name
-from jaxmle.likelihood.surface import Surface
+from jaxmle.inference.profiler import Profiler, has_height
+from jaxmle.model.parameters import scalar_name
+from jaxmle.objective.objective import Objective
 from jaxmle.warning import warn
 
 TOYS = 1999
@@ -117,10 +117,10 @@ def likelihood_ratio(
 
 
 def _value(problem: Problem, point: np.ndarray) -> float:
-    return float(batch.call(problem, Surface.value, point))
+    return float(evaluate.call(problem, Objective.value, point))
 
 
-def _embedding(problem: Problem, small: Estimates, large: Estimates) -> np.ndarray | None:
+def _embedding(problem: Problem, small: Record, large: Record) -> np.ndarray | None:
     """The fitted null as a point of the alternative, if names and a few guesses find it."""
     arrays = small.layout.unpack(np.asarray(small.solution.x), small.fixed)
     known = {
@@ -147,8 +147,8 @@ def _embedding(problem: Problem, small: Estimates, large: Estimates) -> np.ndarr
     return None
 
 
-def _without_effect(problem: Problem, large: Estimates, point: np.ndarray) -> np.ndarray:
-    steps = np.diag(Slicer(problem, large.solution).scales()[0])
+def _without_effect(problem: Problem, large: Record, point: np.ndarray) -> np.ndarray:
+    steps = np.diag(Profiler(problem, large.solution).scales()[0])
     height = _value(problem, point)
     moved = np.clip(np.stack([point + steps, point - steps]), problem.lower, problem.upper)
     changes = np.array([[_value(problem, row) - height for row in side] for side in moved])
@@ -156,7 +156,7 @@ def _without_effect(problem: Problem, large: Estimates, point: np.ndarray) -> np
 
 
 def _by_toys(
-    problem: Problem, large: Estimates, point: np.ndarray, extra: np.ndarray, flat: np.ndarray,
+    problem: Problem, large: Record, point: np.ndarray, extra: np.ndarray, flat: np.ndarray,
     statistic: float, count: int, seed: int, simulate: simulation.Simulate | None,
 ) -> tuple[float, str]:  # fmt: skip
     names = ", ".join(np.array(large.layout.names)[flat])
@@ -197,7 +197,7 @@ def _by_toys(
 
 
 def _scan(
-    problem: Problem, large: Estimates, point: np.ndarray, flat: np.ndarray, names: str
+    problem: Problem, large: Record, point: np.ndarray, flat: np.ndarray, names: str
 ) -> np.ndarray:
     """Starts that cover the bounds of the parameters that the null does not identify."""
     from scipy.stats import qmc

@@ -4,10 +4,11 @@ import numbers
 
 import numpy as np
 
-from jaxmle.engine import batch
-from jaxmle.engine.effort import Effort
+from jaxmle.engine.driver import default_options
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.solution import Solution
+from jaxmle.engine.solve import solve_from
+from jaxmle.solver.records import Bounds
+from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Status
 
 MOST_STARTS = 1_000_000
@@ -21,11 +22,10 @@ def find_maxima(problem: Problem, solution: Solution, count: int, seed: int) -> 
         raise ValueError(
             f"`n` must be a whole number of starts from 1 to {MOST_STARTS:,}; got {count!r}."
         )
-    effort = Effort.of(problem, warm=False)
+    options, bounds = default_options(problem.settings), Bounds(problem.lower, problem.upper)
 
     def solve(starts: np.ndarray, attempts: int) -> Solution:
-        ends = (np.broadcast_to(end, starts.shape) for end in (problem.lower, problem.upper))
-        return batch.solve_many(problem, starts, *ends, effort=effort._replace(attempts=attempts))
+        return solve_from(problem, starts, bounds, options._replace(attempts=attempts))
 
     found = solve(_disperse(problem, solution, count, np.random.default_rng(seed)), 0)
     doubtful = np.flatnonzero(~found.ok & np.isfinite(found.loglik))

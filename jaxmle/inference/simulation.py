@@ -11,20 +11,22 @@ import numpy as np
 from jax import Array
 
 from jaxmle.distributions.discrete import Multinomial, draw_poisson
-from jaxmle.engine import batch, precision
-from jaxmle.engine.effort import Effort
-from jaxmle.engine.posing import repose
+from jaxmle.engine import evaluate, precision
+from jaxmle.engine.build import update_problem
+from jaxmle.engine.derive import Terms, derive_problem
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.remodel import Terms, remodel
-from jaxmle.engine.solution import Solution
-from jaxmle.inference.slices import has_height
-from jaxmle.likelihood import checks
-from jaxmle.likelihood.binding import FREQUENCIES
-from jaxmle.likelihood.columns import Each, column_names
-from jaxmle.likelihood.likelihood import Likelihood
-from jaxmle.likelihood.surface import Surface
-from jaxmle.likelihood.terms import Observed, Term
-from jaxmle.likelihood.weighting import describe
+from jaxmle.engine.solve import solve_from
+from jaxmle.inference.profiler import has_height
+from jaxmle.model import checks
+from jaxmle.model.binding import FREQUENCIES
+from jaxmle.model.data import Each, column_names
+from jaxmle.model.likelihood import Likelihood
+from jaxmle.model.terms import Observed, Term
+from jaxmle.model.tracing import follows_its_argument
+from jaxmle.model.weighting import describe
+from jaxmle.objective.objective import Objective
+from jaxmle.solver.records import Bounds, SolverOptions
+from jaxmle.solver.solution import Solution
 
 MOST_TOYS = 10_000_000
 MOST_ELEMENTS = 2**24  # of simulated data at one time
@@ -50,10 +52,10 @@ def chunks(problem: Problem, count: Any, seed: Any) -> list[np.ndarray]:
         )
     if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**32:
         raise ValueError(f"`seed` must be a whole number from 0 to 2**32 - 1; got {seed!r}.")
-    tickets = np.column_stack([np.full(int(count), seed), np.arange(int(count))]).astype(np.uint32)
+    seeds = np.column_stack([np.full(int(count), seed), np.arange(int(count))]).astype(np.uint32)
     program, terms = problem.likelihood.program, problem.likelihood.terms
     size = sum(program.size(term.rows if term.value is None else term.value) for term in terms)
-    return np.array_split(tickets, min(math.ceil(int(count) * size / MOST_ELEMENTS), int(count)))
+    return np.array_split(seeds, min(math.ceil(int(count) * size / MOST_ELEMENTS), int(count)))
 
 
 def toy_problems(
@@ -63,17 +65,17 @@ def toy_problems(
     groups = chunks(problem, count, seed)
     settings = problem.settings._replace(batch=True)
     if simulate is not None:
-        for tickets in groups:
-            data = _simulated(problem, simulate, truth, tickets)
-            yield repose(problem._replace(settings=settings), truth, data, None, None)
+        for seeds in groups:
+            data = _simulated(problem, simulate, truth, seeds)
+            yield update_problem(problem._replace(settings=settings), truth, data, None, None)
         return
     _check_replaceable(problem.likelihood)
     draw = _Draw(
         tuple(_capacity(problem, truth, term) for term in observed_terms(problem.likelihood))
     )
-    for tickets in groups:
+    for seeds in groups:
         try:
-            drawn = batch.call_each(problem, draw, tickets, shared=(truth,))
+            drawn = evaluate.call_each(problem, draw, seeds, shared=(truth,))
         except ValueError as error:
             raise CannotSimulate(str(error)) from None
         yield _with_values(problem, truth, drawn)
@@ -88,9 +90,8 @@ def maximised(toys: Problem, start: np.ndarray, pinned: Any = False, attempts: i
     assert toys.fits is not None
     start = np.broadcast_to(start, (toys.fits, toys.layout.size))
     lower, upper = (np.where(pinned, start, end) for end in (toys.lower, toys.upper))
-    return batch.solve_many(
-        toys, start, lower, upper, Effort(1000 if attempts else 100, 1e-3, True, attempts=attempts)
-    )
+    options = SolverOptions(1000 if attempts else 100, 1e-3, exact_steps=1, attempts=attempts)
+    return solve_from(toys, start, Bounds(lower, upper), options)
 
 
 def drops(free: Solution, held: Sequence[Solution]) -> np.ndarray:
@@ -128,7 +129,7 @@ def _capacity(problem: Problem, truth: np.ndarray, term: Term) -> int | None:
     """Room for a sample of random size, which it exceeds less than once in 10¹²."""
     if term.distribution(term.parameters).has_fixed_size:
         return None
-    total = float(batch.call(problem, _Total(problem.likelihood.terms.index(term)), truth))
+    total = float(evaluate.call(problem, _Total(problem.likelihood.terms.index(term)), truth))
     # Rounding up keeps similar fits from compiling again.
     return math.ceil(2 ** (math.ceil(4 * math.log2(total + 7.5 * math.sqrt(total) + 15)) / 4))
 
@@ -137,8 +138,8 @@ def _capacity(problem: Problem, truth: np.ndarray, term: Term) -> int | None:
 class _Total:
     term: int
 
-    def __call__(self, surface: Surface, x: Array) -> Any:
-        return surface.observed(x, surface.likelihood.terms[self.term])[1].total  # type: ignore[attr-defined]
+    def __call__(self, objective: Objective, x: Array) -> Any:
+        return objective.observed(x, objective.likelihood.terms[self.term])[1].total  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,15 +147,15 @@ class _Draw:
     capacities: tuple[int | None, ...]
 
     def __call__(
-        self, surface: Surface, ticket: Array, truth: Array
+        self, objective: Objective, seed: Array, truth: Array
     ) -> list[tuple[Array, Array | None]]:
         """For each term its values and, if their number is random, which of them count."""
         drawn: list[tuple[Array, Array | None]] = []
-        keys = jax.random.split(_key(ticket), (len(self.capacities), 2))
+        keys = jax.random.split(_key(seed), (len(self.capacities), 2))
         for term, capacity, (first, second) in zip(
-            observed_terms(surface.likelihood), self.capacities, keys, strict=True
+            observed_terms(objective.likelihood), self.capacities, keys, strict=True
         ):
-            value, distribution = surface.observed(truth, term)
+            value, distribution = objective.observed(truth, term)
             if capacity is None:
                 drawn.append((distribution.redraw(first, value), None))
             elif distribution.batch_shape:
@@ -166,8 +167,8 @@ class _Draw:
         return drawn
 
 
-def _key(ticket: Any) -> Array:
-    return jax.random.fold_in(jax.random.key(ticket[0]), ticket[1])
+def _key(seed: Array | np.ndarray) -> Array:
+    return jax.random.fold_in(jax.random.key(seed[0]), seed[1])
 
 
 def _with_values(problem: Problem, truth: np.ndarray, drawn: list[tuple[Any, Any]]) -> Problem:
@@ -187,11 +188,11 @@ def _with_values(problem: Problem, truth: np.ndarray, drawn: list[tuple[Any, Any
             for i, term in enumerate(terms)
         }
 
-    return remodel(problem, truth, replaced, data, batch=True)
+    return derive_problem(problem, truth, replaced, data, batch=True)
 
 
 def _simulated(
-    problem: Problem, simulate: Simulate, truth: np.ndarray, tickets: np.ndarray
+    problem: Problem, simulate: Simulate, truth: np.ndarray, seeds: np.ndarray
 ) -> dict[str, Any]:
     """The user's function: under `vmap` if it is written in JAX, or else one toy at a time."""
     values = problem.layout.tree(truth, problem.fixed)
@@ -201,14 +202,8 @@ def _simulated(
         return {name: data[name] for name in problem.settings.model.ordered(column_names(data))}
 
     with precision.scope(problem.settings.dtype):
-        keys = jax.vmap(_key)(tickets)
-        try:
-            # Values that do not depend on the key were drawn some other way, once for all toys.
-            jax.eval_shape(jax.vmap(one, out_axes=None), keys)
-            vectorised = False
-        except (TypeError, ValueError, IndexError) as error:
-            vectorised = "vmap" in str(error) and not isinstance(error, jax.errors.JAXTypeError)
-        if vectorised:
+        keys = jax.vmap(_key)(seeds)
+        if follows_its_argument(one, keys[0]):
             stacked = jax.device_get(jax.jit(jax.vmap(one))(keys))
         else:
             stacked = jax.tree.map(

@@ -7,12 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmle.engine import batch
+from jaxmle.engine import evaluate
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.solution import Solution
 from jaxmle.inference import simulation
-from jaxmle.likelihood import checks, derivatives, information
-from jaxmle.likelihood.surface import Surface
+from jaxmle.ir import derivatives
+from jaxmle.model import checks
+from jaxmle.objective import information
+from jaxmle.objective.objective import Objective
+from jaxmle.solver.arrays import Numeric
+from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Status
 from jaxmle.warning import warn
 
@@ -25,22 +28,24 @@ def first_order_bias(problem: Problem, solution: Solution) -> np.ndarray:
             "With `weights` W is no log-likelihood, and the formula for its bias does not hold."
         )
     x, errors = np.asarray(solution.x), np.asarray(solution.errors)
-    bias = (batch.call if problem.fits is None else batch.call_each)(problem, _cox_snell, x, errors)
+    bias = (evaluate.call if problem.fits is None else evaluate.call_each)(
+        problem, _cox_snell, x, errors
+    )
     bias = np.where(
         (np.asarray(solution.status) == Status.CONVERGED.value)[..., None], bias, np.nan
     )
     return np.clip(bias, x - problem.upper, x - problem.lower)
 
 
-def _cox_snell(surface: Surface, x: Array, errors: Array) -> Array:
+def _cox_snell(objective: Objective, x: Array, errors: Array) -> Numeric:
     """Along axes that make the information the identity, the bias is Σ E[W_sj W_j + W_sjj / 2]."""
-    factor = jnp.linalg.cholesky(information.expected(surface, x, jnp.diag(errors)))
+    factor = jnp.linalg.cholesky(information.expected(objective, x, jnp.diag(errors)))
     axes, origin = errors[:, None] * jnp.linalg.inv(factor).T, jnp.zeros_like(x)
 
     def along(axis: Array) -> Array:
         def slope(truth: Array, point: Array) -> Array:
             return jax.jvp(
-                lambda p: information.expected_value(surface, truth, p), (point,), (axis,)
+                lambda p: information.expected_value(objective, truth, p), (point,), (axis,)
             )[1]
 
         def bend(z: Array) -> Array:

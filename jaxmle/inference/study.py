@@ -9,23 +9,24 @@ import jax
 import numpy as np
 
 from jaxmle.display import studies, summary
-from jaxmle.engine import batch
-from jaxmle.engine.estimates import Estimates
+from jaxmle.engine import evaluate
 from jaxmle.engine.problem import Problem
+from jaxmle.engine.record import Record
 from jaxmle.engine.solve import solve
-from jaxmle.likelihood import checks, information
-from jaxmle.likelihood.surface import Surface
+from jaxmle.model import checks
+from jaxmle.objective import information
+from jaxmle.objective.objective import Objective
 from jaxmle.solver.status import Status
 from jaxmle.warning import warn
 
 
-def solve_all(problems: Iterable[Problem]) -> tuple[Estimates, Problem | None]:
+def solve_all(problems: Iterable[Problem]) -> tuple[Record, Problem | None]:
     """The fits of all batches as one. It keeps its data if that came in one piece."""
-    parts: list[Estimates] = []
+    parts: list[Record] = []
     kept = None
     for problem in problems:
         kept = None if parts else problem
-        parts.append(Estimates.of(problem, solve(problem, warm=True)))
+        parts.append(Record.of(problem, solve(problem, warm=True)))
     if kept is not None:
         return parts[0], kept
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts), None
@@ -39,7 +40,7 @@ class Study(summary.Printable):
     """
 
     fits: Any  # a batch
-    _estimates: Estimates
+    _record: Record
     _problem: Problem  # of the original data
     _truth: np.ndarray
     _simulated: bool  # false for a bootstrap
@@ -107,15 +108,15 @@ class Study(summary.Printable):
 
     @functools.cached_property
     def _counted(self) -> np.ndarray:
-        return self._estimates.solution.status <= Status.NOT_SMOOTH.value
+        return self._record.solution.status <= Status.NOT_SMOOTH.value
 
     @functools.cached_property
     def _deviations(self) -> np.ndarray:
-        return np.where(self._counted[:, None], self._estimates.solution.x - self._truth, np.nan)
+        return np.where(self._counted[:, None], self._record.solution.x - self._truth, np.nan)
 
     @property
     def _pulls(self) -> np.ndarray:
-        return self._deviations / self._estimates.solution.errors
+        return self._deviations / self._record.solution.errors
 
     @property
     def _coverage(self) -> np.ndarray:
@@ -127,13 +128,13 @@ class Study(summary.Printable):
         if not self._simulated or not np.all(scales > 0):
             return scales * np.nan
         try:
-            matrix = batch.call(self._problem, _expected, self._truth, scales)
+            matrix = evaluate.call(self._problem, _expected, self._truth, scales)
         except ValueError:
             # With no distribution to take expectations over, the toys themselves stand in.
             if toys is None:
                 return scales * np.nan
             at = (np.broadcast_to(a, self._deviations.shape) for a in (self._truth, scales))
-            matrix = batch.call_each(toys, _observed, *at).mean(axis=0)
+            matrix = evaluate.call_each(toys, _observed, *at).mean(axis=0)
         if not np.all(np.isfinite(matrix)) or np.linalg.eigvalsh(matrix)[0] <= 0:
             return scales * np.nan
         return np.diag(np.linalg.inv(matrix)) * scales**2
@@ -147,7 +148,7 @@ class Study(summary.Printable):
         return layout.tree(vector, [np.array(fixed)] * len(layout.slots))
 
     def _headline(self) -> str:
-        codes, counts = np.unique(self._estimates.solution.status, return_counts=True)
+        codes, counts = np.unique(self._record.solution.status, return_counts=True)
         tally = ", ".join(
             f"{count:,} {Status(code)}" for code, count in zip(codes.tolist(), counts, strict=True)
         )
@@ -177,10 +178,10 @@ class Study(summary.Printable):
         )
 
 
-def _expected(surface: Surface, x: jax.Array, scales: jax.Array) -> jax.Array:
-    checks.require_distributions(surface.likelihood, "The expected information")
-    return information.expected(surface, x, jax.numpy.diag(scales))
+def _expected(objective: Objective, x: jax.Array, scales: jax.Array) -> jax.Array:
+    checks.require_distributions(objective.likelihood, "The expected information")
+    return information.expected(objective, x, jax.numpy.diag(scales))
 
 
-def _observed(surface: Surface, x: jax.Array, scales: jax.Array) -> jax.Array:
-    return surface.expand_along(x, jax.numpy.diag(scales)).curvature
+def _observed(objective: Objective, x: jax.Array, scales: jax.Array) -> jax.Array:
+    return objective.expand_along(x, jax.numpy.diag(scales)).curvature

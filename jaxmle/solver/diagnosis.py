@@ -1,113 +1,103 @@
 """Say what kind of point a polished ascent has reached."""
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from typing import NamedTuple
 
-from jaxmle.solver import rounding
-from jaxmle.solver.lanes import inverse_of
+import numpy as np
+
+from jaxmle.solver import tolerances
+from jaxmle.solver.arrays import diagonals, pairs
+from jaxmle.solver.linalg import inverse_of
 from jaxmle.solver.polish import Polished
 from jaxmle.solver.rays import Survey
-from jaxmle.solver.records import Box, Maximum
+from jaxmle.solver.records import Lanes
+from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Cause, Status
 
 
-def diagnose(point: Polished, rays: Survey, end: Maximum, origin: Array, box: Box) -> Maximum:
-    """The first finding that applies gives the status, its cause, and the coordinates to name."""
-    x, (value, score, curvature), held = point.x, point.local, point.held
-    stiffness, spacing = jnp.diag(curvature), rounding.spacing(x, origin)
+class _Finding(NamedTuple):
+    applies: np.ndarray
+    status: Status
+    cause: Cause = Cause.PLAIN
+    direction: np.ndarray | float = 0.0  # non-zero for the coordinates to name
+    covariance: np.ndarray | float = np.nan
 
-    broken = ~held & ~jnp.isfinite(score + stiffness)
-    coarse = ~held & (jnp.sqrt(jnp.abs(stiffness)) * spacing > rounding.COARSEST_GRAIN / len(x))
-    # Near a pole, a coordinate still climbs, ever more steeply, at the limit of precision.
-    climbing = ~held & (stiffness < 1e-6 * score**2) & (jnp.abs(score * x) > 0.01)
-    unresolved = point.grain >= rounding.COARSEST_GRAIN
-    pole = climbing.any() & (unresolved | jnp.any(climbing & (jnp.abs(score) * spacing > 1e3)))
-    escaped = rounding.escaped(x, origin) & (score * x > 0.01)
-    pole, climbing = pole | escaped.any(), climbing | escaped
-    # Or it has shrunk by more digits than a number has.
-    collapsed = coarse & (jnp.abs(x) < jnp.finfo(x.dtype).eps * jnp.abs(origin))
-    towards_pole = jnp.where(pole, jnp.sign(score) * climbing, -jnp.sign(origin) * collapsed)
-    pole |= unresolved & collapsed.any()
 
-    loose = ~point.firm & (point.lengths > 0)
-    flat = _flat_direction(point, loose)
-    solid = point.stationary & ~loose.any()
-    bounded = jnp.any(held & (box.lower < box.upper))
-    smooth_covariance, definite = inverse_of(curvature, held | rays.rough)
-    smooth_covariance = jnp.where(definite, smooth_covariance, np.nan)
-    unknown, nothing = jnp.full_like(curvature, np.nan), jnp.zeros_like(x)
+def diagnose(lanes: Lanes, end: Solution, point: Polished, rays: Survey) -> Solution:
+    """Each lane gets the first finding that applies to it."""
+    (value, score, curvature), held = point.model, point.held
+    broken = ~held & ~np.isfinite(score + diagonals(curvature))
+    unresolved = point.resolution >= tolerances.COARSEST_RESOLUTION
+    squares = tolerances.squared_resolutions(point.x, lanes.x0, diagonals(curvature))
+    coarse = ~held & (np.sqrt(squares) > tolerances.COARSEST_RESOLUTION / held.shape[1])
+    pole = _towards_pole(point, lanes.x0, unresolved, coarse)
+
+    flat_axes = ~point.identified & (point.lengths > 0)
+    weights = tolerances.generic_weights(held.shape[1], score.dtype)
+    # One flat direction that involves every coordinate that any of them does.
+    flat = _denoised(point.unit * np.matvec(point.axes, flat_axes * weights), point)
+    maximum = point.stationary & ~flat_axes.any(axis=1)
+    bounded = np.any(held & (lanes.bounds.lower < lanes.bounds.upper), axis=1)
+    inverse, definite = inverse_of(curvature, held | rays.rough)
+    of_smooth = np.where(pairs(~rays.rough & definite[:, None]), inverse, np.nan)
+    of_identified = np.where(pairs(flat == 0), point.covariance, np.nan)
+    runaway, spent = _denoised(rays.runaway, point), end.status == Status.MAX_STEPS
 
     findings = [
-        (~jnp.isfinite(value), Status.NOT_FINITE, Cause.PLAIN, nothing, unknown),
-        (broken.any(), Status.NOT_FINITE, Cause.DERIVATIVE, broken, unknown),
-        (pole, Status.NO_MAXIMUM, Cause.POLE, towards_pole, unknown),
-        (unresolved, Status.STALLED, Cause.PRECISION, coarse, unknown),
-        (
-            jnp.any(rays.runaway != 0),
-            Status.NO_MAXIMUM,
-            Cause.PLAIN,
-            _tidy(rays.runaway, point),
-            unknown,
+        _Finding(~np.isfinite(value), Status.NOT_FINITE),
+        _Finding(broken.any(axis=1), Status.NOT_FINITE, Cause.DERIVATIVE, broken),
+        _Finding(pole.any(axis=1), Status.NO_MAXIMUM, Cause.POLE, pole),
+        _Finding(unresolved, Status.STALLED, Cause.PRECISION, coarse),
+        _Finding(rays.runaway.any(axis=1), Status.NO_MAXIMUM, direction=runaway),
+        _Finding(maximum & bounded, Status.AT_BOUND, covariance=point.covariance),
+        _Finding(maximum, Status.CONVERGED, covariance=point.covariance),
+        _Finding(rays.edge.any(axis=1), Status.NOT_SMOOTH, Cause.EDGE, rays.rough, of_smooth),
+        _Finding(rays.rough.any(axis=1), Status.NOT_SMOOTH, Cause.PLAIN, rays.rough, of_smooth),
+        _Finding(
+            point.stationary & ~spent, Status.NOT_IDENTIFIED, Cause.PLAIN, flat, of_identified
         ),
-        (solid & bounded, Status.AT_BOUND, Cause.PLAIN, nothing, point.covariance),
-        (solid, Status.CONVERGED, Cause.PLAIN, nothing, point.covariance),
-        (
-            rays.cliff.any(),
-            Status.NOT_SMOOTH,
-            Cause.EDGE,
-            rays.rough,
-            _blank(smooth_covariance, rays.rough),
-        ),
-        (
-            rays.rough.any(),
-            Status.NOT_SMOOTH,
-            Cause.PLAIN,
-            rays.rough,
-            _blank(smooth_covariance, rays.rough),
-        ),
-        (
-            point.stationary & (end.status != Status.MAX_STEPS),
-            Status.NOT_IDENTIFIED,
-            Cause.PLAIN,
-            flat,
-            _blank(point.covariance, flat != 0),
-        ),
-        (end.status == Status.MAX_STEPS, Status.MAX_STEPS, Cause.PLAIN, end.direction, unknown),
-        (jnp.ones((), bool), Status.STALLED, Cause.PLAIN, _steepest(point), unknown),
+        _Finding(spent, Status.MAX_STEPS, direction=end.direction),
+        _Finding(np.ones_like(spent), Status.STALLED, direction=_steepest(point)),
     ]
     applies, statuses, causes, directions, covariances = zip(*findings, strict=True)
-    first = jnp.argmax(jnp.stack(applies))
-    return Maximum(
-        x=x,
-        value=value,
-        score=score,
-        curvature=curvature,
-        covariance=jnp.stack(covariances)[first],
-        held=held,
-        status=jnp.array(statuses, np.int32)[first],
-        cause=jnp.array(causes, np.int32)[first],
-        direction=jnp.stack([d.astype(x.dtype) for d in directions])[first],
+    return Solution(
+        loglik=value,
+        status=np.select(applies, statuses).astype(np.int32),
+        cause=np.select(applies, causes).astype(np.int32),
         steps=end.steps + point.steps,
+        x=point.x,
+        score=score,
+        direction=np.select([a[:, None] for a in applies], directions).astype(score.dtype),
+        held=held,
+        hessian=-curvature,
+        covariance=np.select([a[:, None, None] for a in applies], covariances).astype(score.dtype),
     )
 
 
-def _flat_direction(point: Polished, loose: Array) -> Array:
-    """One flat direction that involves every coordinate that any of them does."""
-    mix = jnp.where(loose, rounding.generic(len(loose)).astype(point.x.dtype), 0)
-    return _tidy(point.unit * (point.axes @ mix), point)
+def _towards_pole(
+    point: Polished, x0: np.ndarray, unresolved: np.ndarray, coarse: np.ndarray
+) -> np.ndarray:
+    """The sign of each coordinate's way to where the function is infinite; zeros if it is not."""
+    x, (_, score, curvature), unresolved = point.x, point.model, unresolved[:, None]
+    # Near a pole, a coordinate still climbs, ever more steeply, at the limit of precision.
+    climbing = ~point.held & (diagonals(curvature) < 1e-6 * score**2) & (abs(score * x) > 0.01)
+    at_limit = climbing & (unresolved | (abs(score) * tolerances.spacing(x, x0) > 1e3))
+    overflowing = tolerances.near_overflow(x, x0) & (score * x > 0.01)
+    # Or it has shrunk by more digits than a number has.
+    collapsed = unresolved & coarse & (abs(x) < tolerances.epsilon(x) * abs(x0))
+    return np.where(
+        np.any(at_limit | overflowing, axis=1, keepdims=True),
+        np.sign(score) * (climbing | overflowing),
+        -np.sign(x0) * collapsed,
+    )
 
 
-def _tidy(direction: Array, point: Polished) -> Array:
-    """Drop the components that are rounding noise."""
-    scaled = jnp.abs(jnp.where(point.held, 0, direction / point.unit))
-    return jnp.where(scaled > jnp.finfo(scaled.dtype).eps ** (1 / 3) * scaled.max(), direction, 0)
+def _denoised(direction: np.ndarray, point: Polished) -> np.ndarray:
+    """Without the components that are rounding noise."""
+    scaled = abs(np.where(point.held, 0, direction / point.unit))
+    least = tolerances.epsilon(scaled) ** (1 / 3) * scaled.max(axis=1, keepdims=True)
+    return np.where(scaled > least, direction, 0)
 
 
-def _steepest(point: Polished) -> Array:
-    pull = point.local.score * point.unit
-    return jnp.where(jnp.abs(pull) >= 0.3 * jnp.abs(pull).max(), jnp.sign(pull), 0)
-
-
-def _blank(covariance: Array, meaningless: Array) -> Array:
-    return jnp.where(meaningless[:, None] | meaningless, np.nan, covariance)
+def _steepest(point: Polished) -> np.ndarray:
+    pull = point.model.score * point.unit
+    return np.where(abs(pull) >= 0.3 * abs(pull).max(axis=1, keepdims=True), np.sign(pull), 0)

@@ -8,166 +8,173 @@ what stays flat is truly flat.
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxmle.solver import rounding
-from jaxmle.solver.lanes import inverse_of
-from jaxmle.solver.records import Box, Local, Maximum, Objective, choose
+from jaxmle.solver import tolerances
+from jaxmle.solver.arrays import diagonals, pairs, put, take
+from jaxmle.solver.linalg import inverse_of
+from jaxmle.solver.records import Lanes, QuadraticModel
+from jaxmle.solver.solution import Solution
 
-MOST_STEPS = 30
+MOST_STEPS, MOST_SETBACKS = 30, 6
+# Along an axis that is one error long the curvature is 1. It may be off by this much.
+CURVATURE_SLACK = 0.3
 
 
 class Polished(NamedTuple):
-    x: Array
-    local: Local  # in the user's coordinates
-    held: Array
-    unit: Array  # each coordinate's error with the others held; zero where it is held itself
-    axes: Array  # orthonormal columns, in those units, longest first
-    lengths: Array  # of the axes: one error each
-    firm: Array  # the axes whose curvature is positive and outlasts a small displacement
-    basis: Array  # spans the firm axes, with a curvature of exactly one; other columns are zero
-    covariance: Array  # over the firm axes
-    stationary: Array  # along the firm axes
-    grain: Array
-    steps: Array
+    x: np.ndarray
+    model: QuadraticModel  # in the user's coordinates
+    held: np.ndarray
+    unit: np.ndarray  # each coordinate's error with the others held; zero where it is held itself
+    axes: np.ndarray  # orthonormal columns, in those units, longest first
+    lengths: np.ndarray  # of the axes: one error each
+    identified: np.ndarray  # the axes whose curvature is positive, and stays so a little way off
+    basis: np.ndarray  # spans those axes, with a curvature of exactly one; other columns are zero
+    covariance: np.ndarray  # over those axes
+    stationary: np.ndarray  # along those axes
+    resolution: np.ndarray
+    steps: np.ndarray
 
 
 class _State(NamedTuple):
-    x: Array
-    value: Array
-    axes: Array
-    lengths: Array
-    newton: Array  # the Newton step from `x`
-    decrement: Array
-    stride: Array  # the fraction of that step to try
-    setbacks: Array
-    done: Array
-    steps: Array
+    x: np.ndarray
+    value: np.ndarray
+    axes: np.ndarray
+    lengths: np.ndarray
+    newton: np.ndarray  # the Newton step from `x`
+    decrement: np.ndarray
 
 
-def polish(objective: Objective, end: Maximum, origin: Array, box: Box, budget: Array) -> Polished:
-    """Finish, as far as it can be finished, an ascent that ended at `end`."""
-    stiffness = jnp.abs(jnp.diag(end.curvature))
+def polish(lanes: Lanes, end: Solution, budget: np.ndarray) -> Polished:
+    """Finish, as far as they can be finished, the ascents that ended at `end`."""
+    curvatures, free = abs(diagonals(end.hessian)), lanes.bounds.lower < lanes.bounds.upper
     # Where derivatives fail on the bound itself, the ascent can only creep up to it.
-    room = box.room(end.x, end.score)
-    held = end.held | ((jnp.abs(end.score) * room < 1e-8) & (jnp.abs(end.score) > stiffness * room))
-    known = (stiffness > 0) & (stiffness < np.inf)
-    unit = jnp.where(held, 0, jnp.where(known, lax.rsqrt(stiffness), rounding.size(end.x, origin)))
-    grain = rounding.grain(end.x, origin, jnp.where(known & ~held, stiffness, 0))
+    room, pull = lanes.bounds.room(end.x, end.score), abs(end.score)
+    held = end.held | ((pull * room < 1e-8) & (pull > curvatures * room))
+    known = (curvatures > 0) & (curvatures < np.inf)
+    unit = np.where(known, curvatures**-0.5, tolerances.magnitude(end.x, lanes.x0))
+    unit = np.where(held, 0, unit)
+    resolution = _resolution(end.x, lanes.x0, np.where(known & ~held, curvatures, 0))
 
-    state = _iterate(objective, end, box, unit, grain, jnp.minimum(budget, MOST_STEPS))
-    basis = unit[:, None] * state.axes * state.lengths
+    state, steps = _iterate(lanes, end, unit, resolution, np.clip(budget, 0, MOST_STEPS))
+    basis = _basis(unit, state)
+    eye, eps = np.eye(unit.shape[1], dtype=unit.dtype), tolerances.epsilon(unit)
 
     # Off a curved ridge, the flat direction shows a curvature in proportion to the distance
     # from the ridge. A true curvature does not notice so small a displacement.
-    size = len(unit)
-    nudge = jnp.clip(100 * jnp.fmax(state.decrement, grain), 1e4 * jnp.finfo(unit.dtype).eps, 0.03)
-    nudged = box.clip(state.x + nudge * unit * rounding.generic(size).astype(unit.dtype))
-    locals_ = lax.map(
-        lambda at: _expand(objective, *at),
-        (
-            jnp.stack([state.x, nudged, state.x]),
-            jnp.stack(
-                [basis, basis, jnp.diag(jnp.where(box.lower < box.upper, 1, 0).astype(unit.dtype))]
-            ),
-        ),
+    distance = np.clip(100 * np.fmax(state.decrement, resolution), 1e4 * eps, 0.03)
+    shift = distance[:, None] * unit * tolerances.generic_weights(len(eye), unit.dtype)
+    here = lanes.expand_along(state.x, basis)
+    nearby = lanes.expand_along(lanes.clip(state.x + shift), basis)
+    identified = np.all(
+        [abs(diagonals(model.curvature) - 1) < CURVATURE_SLACK for model in (here, nearby)], axis=0
     )
-    here, nearby, plain = (Local(*(field[i] for field in locals_)) for i in range(3))
-    # Along a basis, one overflow spreads to every coordinate. The ascent kept them apart.
-    before = Local(plain.value, end.score, end.curvature)
-    plain = jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(a), a, b), plain, before)
-    firm = (jnp.abs(jnp.diag(here.curvature) - 1) < 0.3) & (
-        jnp.abs(jnp.diag(nearby.curvature) - 1) < 0.3
+
+    # Along a basis, one overflow spreads to every coordinate. The ascent may have kept them apart.
+    value, score, curvature = lanes.expand_along(state.x, eye * free[:, None])
+    model = QuadraticModel(
+        value,
+        np.where(np.isfinite(score), score, end.score),
+        np.where(np.isfinite(curvature), curvature, -end.hessian),
     )
-    inverse, definite = inverse_of(here.curvature, ~firm)
-    score = jnp.where(firm, here.score, 0)
-    decrement = jnp.sqrt(jnp.abs(score @ inverse @ score))
-    released = held & (box.lower < box.upper) & (plain.score * end.score < 0)
+    inverse, definite = inverse_of(here.curvature, ~identified)
+    along = np.where(identified, here.score, 0)
+    decrement = np.sqrt(abs(np.vecdot(along, np.matvec(inverse, along))))
+    released = np.any(held & free & (model.score * end.score < 0), axis=1)
+    usable = pairs(identified & definite[:, None])
+    eigenvalues, vectors = np.linalg.eigh(np.where(usable, inverse, eye))
+    root = vectors * np.sqrt(abs(eigenvalues))[:, None] @ vectors.mT
     return Polished(
         x=state.x,
-        local=plain,
+        model=model,
         held=held,
         unit=unit,
         axes=state.axes,
         lengths=state.lengths,
-        firm=firm,
-        basis=jnp.where(firm & definite, basis @ jnp.linalg.cholesky(inverse + jnp.diag(~firm)), 0),
-        covariance=jnp.where(definite, basis @ inverse @ basis.T, np.nan),
-        stationary=definite & (decrement <= rounding.small_decrement(grain)) & ~released.any(),
-        grain=rounding.grain(state.x, origin, jnp.where(held, 0, jnp.diag(plain.curvature))),
-        steps=state.steps,
+        identified=identified,
+        basis=basis @ np.where(usable, root, 0),
+        covariance=np.where(definite[:, None, None], basis @ inverse @ basis.mT, np.nan),
+        stationary=definite & (decrement <= tolerances.small_decrement(resolution)) & ~released,
+        resolution=_resolution(state.x, lanes.x0, np.where(held, 0, diagonals(model.curvature))),
+        steps=steps,
     )
 
 
-def _expand(objective: Objective, x: Array, basis: Array) -> Local:
-    """Columns of zeros stand for held coordinates, whose derivatives may be anything."""
-    value, score, curvature = objective.expand_along(x, basis)
-    used = jnp.any(basis != 0, axis=0)
-    return Local(value, jnp.where(used, score, 0), jnp.where(used[:, None] & used, curvature, 0))
+def _resolution(x: np.ndarray, x0: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
+    return np.sqrt(tolerances.squared_resolutions(x, x0, curvatures).sum(axis=1))
+
+
+def _basis(unit: np.ndarray, state: _State) -> np.ndarray:
+    return unit[:, :, None] * state.axes * state.lengths[:, None]
 
 
 def _iterate(
-    objective: Objective, end: Maximum, box: Box, unit: Array, grain: Array, budget: Array
-) -> _State:
-    eps = jnp.finfo(unit.dtype).eps
-
-    def advance(state: _State) -> _State:
-        first = state.steps < 0
-        reach = jnp.min(
-            jnp.where(state.newton == 0, 1, box.room(state.x, state.newton) / jnp.abs(state.newton))
-        )
-        x = box.clip(state.x + jnp.minimum(state.stride, reach) * state.newton)
-        local = _expand(objective, x, unit[:, None] * state.axes * state.lengths)
-        finite = jnp.isfinite(local.value + local.score.sum() + local.curvature.sum())
-        safe = choose(
-            finite, local, Local(local.value, jnp.zeros_like(x), jnp.eye(len(x), dtype=x.dtype))
-        )
-        axes, lengths, newton, decrement = _refine(state, safe, unit)
-
-        rise = local.value - state.value
-        closer = (state.decrement < 0.1) & (decrement < state.decrement / 2) & (rise > -1e-3)
-        accept = finite & (first | closer | (rise >= -rounding.noise(state.value, grain)))
-        settled = jnp.all(jnp.abs(lengths - state.lengths) <= 0.1 * lengths + 1e-3)
-        # Once the decrement is small and no longer falls, what is left of it is noise.
-        stagnant = settled & (decrement < 1e-2) & (decrement > 0.9 * state.decrement)
-        setbacks = state.setbacks + (~accept | stagnant)
-        arrived = accept & settled & (decrement <= jnp.maximum(eps**0.6, grain))
-        moved = _State(
-            x, local.value, axes, lengths, newton, decrement, jnp.minimum(2 * state.stride, 1),
-            setbacks, arrived, state.steps,
-        )  # fmt: skip
-        state = choose(accept, moved, state._replace(stride=state.stride / 8))
-        done = arrived | (setbacks >= 6) | (first & ~finite)
-        return state._replace(setbacks=setbacks, done=done, steps=state.steps + 1)
-
-    one, count = jnp.ones((), unit.dtype), jnp.zeros((), np.int32)
-    axes = jnp.eye(len(unit), dtype=unit.dtype)
-    start = _State(
-        end.x, end.value, axes, one * (unit > 0), jnp.zeros_like(unit), one * np.inf, one,
-        count, count > 0, count - 1,
+    lanes: Lanes, end: Solution, unit: np.ndarray, resolution: np.ndarray, budget: np.ndarray
+) -> tuple[_State, np.ndarray]:
+    """Damped Newton steps, each with better axes. Also returns their number."""
+    (count, size), dtype = unit.shape, unit.dtype
+    axes = np.tile(np.eye(size, dtype=dtype), (count, 1, 1))
+    state = _State(
+        end.x.copy(), end.loglik.copy(), axes, (unit > 0).astype(dtype), np.zeros_like(unit),
+        np.full(count, np.inf, dtype),
     )  # fmt: skip
-    return lax.while_loop(lambda s: ~s.done & (s.steps < jnp.maximum(budget, 0)), advance, start)
+    steps, setbacks = np.zeros(count, np.int32), np.zeros(count, int)
+    fraction, live = np.ones(count, dtype), np.arange(count)
+    floor = np.maximum(tolerances.epsilon(unit) ** 0.6, resolution)
+
+    # Step 0 only evaluates the end of the ascent.
+    for number in range(MOST_STEPS + 1):
+        some, old = lanes.take(live), take(state, live)
+        reach = np.where(old.newton == 0, 1, some.bounds.room(old.x, old.newton) / abs(old.newton))
+        x = some.clip(old.x + np.minimum(fraction[live], reach.min(axis=1))[:, None] * old.newton)
+        new, finite = _refined(old, x, some.expand_along(x, _basis(unit[live], old)), unit[live])
+
+        rise = new.value - old.value
+        closer = (old.decrement < 0.1) & (new.decrement < old.decrement / 2) & (rise > -1e-3)
+        no_lower = rise >= -tolerances.noise(old.value, resolution[live])
+        accept = finite & ((number == 0) | closer | no_lower)
+        settled = np.all(abs(new.lengths - old.lengths) <= 0.1 * new.lengths + 1e-3, axis=1)
+        # Once the decrement is small and no longer falls, what is left of it is noise.
+        stagnant = settled & (new.decrement < 1e-2) & (new.decrement > 0.9 * old.decrement)
+        put(state, live[accept], take(new, accept))
+        fraction[live] = np.where(accept, np.minimum(2 * fraction[live], 1), fraction[live] / 8)
+        setbacks[live] += ~accept | stagnant
+        steps[live] = number
+
+        arrived = accept & settled & (new.decrement <= floor[live])
+        failed = (setbacks[live] >= MOST_SETBACKS) | ((number == 0) & ~finite)
+        live = live[~arrived & ~failed & (number < budget[live])]
+        if not len(live):
+            break
+    return state, steps
 
 
-def _refine(state: _State, local: Local, unit: Array) -> tuple[Array, Array, Array, Array]:
-    """Better axes and lengths, the Newton step and its decrement, from the old axes."""
-    eps = jnp.finfo(unit.dtype).eps
+def _refined(
+    old: _State, x: np.ndarray, model: QuadraticModel, unit: np.ndarray
+) -> tuple[_State, np.ndarray]:
+    """The state at `x`, from the `model` there along the old axes, and whether that is finite."""
+    eps, size = tolerances.epsilon(unit), unit.shape[1]
+    finite = np.isfinite(model.value + model.score.sum(1) + model.curvature.sum((1, 2)))
+    curvature = np.where(finite[:, None, None], model.curvature, np.eye(size, dtype=unit.dtype))
     longest = eps**-0.75  # beyond this length, rounding alone would give an axis its curvature
-    eigenvalues, vectors = jnp.linalg.eigh(local.curvature)
-    noise = eps * jnp.maximum(jnp.abs(eigenvalues).max(), 1)
-    stretch = lax.rsqrt(jnp.maximum(jnp.abs(eigenvalues), noise))
-    basis = (state.axes * state.lengths) @ vectors * stretch
-    norms = jnp.linalg.norm(basis, axis=0)
-    usable = (jnp.abs(eigenvalues) > 100 * noise) & (norms < longest)
-    score = jnp.where(usable, stretch * (vectors.T @ local.score), 0)
+    eigenvalues, vectors = np.linalg.eigh(curvature)
+    noise = eps * np.maximum(abs(eigenvalues).max(axis=1, keepdims=True), 1)
+    stretch = np.maximum(abs(eigenvalues), noise) ** -0.5
+    basis = old.axes * old.lengths[:, None] @ vectors * stretch[:, None]
+    norms = np.linalg.norm(basis, axis=1)
+    usable = finite[:, None] & (abs(eigenvalues) > 100 * noise) & (norms < longest)
+    score = np.where(usable, stretch * np.vecmat(model.score, vectors), 0)
 
-    free = unit > 0
-    capped = jnp.where(free[:, None], basis, 0) * jnp.minimum(1, longest / norms)
-    axes, lengths, _ = jnp.linalg.svd(capped)
-    real = np.arange(len(unit), dtype=np.int32) < free.sum(dtype=np.int32)
-    axes = jnp.where(free[:, None] & real, axes, 0)
-    lengths = jnp.where(real, jnp.clip(lengths, 1e-3, longest), 0)
-    return axes, lengths, unit * (basis @ score), jnp.linalg.norm(score)
+    free = (unit > 0)[:, :, None]
+    capped = np.where(free, basis, 0) * np.minimum(1, longest / norms)[:, None]
+    axes, lengths, _ = np.linalg.svd(capped)
+    real = np.arange(size) < free.sum(axis=1)
+    state = _State(
+        x=x,
+        value=model.value,
+        axes=np.where(free & real[:, None], axes, 0),
+        lengths=np.where(real, np.clip(lengths, 1e-3, longest), 0),
+        newton=unit * np.matvec(basis, score),
+        decrement=np.linalg.norm(score, axis=1),
+    )
+    return state, finite

@@ -1,71 +1,97 @@
-"""What the solver is given and what it returns.
+"""What the solver is given.
 
-Arrays of the ascent carry one more axis than stated here, the *lanes*: independent
-problems, on the last axis so that the arithmetic of small matrices vectorises.
+The solver works on many independent problems at once, called *lanes*. In the ascent they are
+the last axis of every array, so that the arithmetic of small matrices vectorises across them.
+Everywhere else they are the first.
 """
 
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
-import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-Tree = TypeVar("Tree")
-
-
-class Local(NamedTuple):
-    """The function to second order. `curvature` is positive at a maximum."""
-
-    value: Array
-    score: Array
-    curvature: Array
+from jaxmle.solver.arrays import Numeric, array_module, take
+from jaxmle.solver.solution import Solution
 
 
-class Objective(Protocol):
-    """The function to maximise, of one flat vector."""
+class QuadraticModel(NamedTuple):
+    """A function to second order. `curvature` is minus the Hessian: positive at a maximum."""
 
-    def value(self, x: Array) -> Array: ...
-
-    def expand(self, x: Array, exact: Array) -> Local:
-        """Where `exact` is false, the curvature may be a tamer stand-in."""
-
-    def expand_along(self, x: Array, basis: Array) -> Local:
-        """The exact expansion of z -> value(x + basis @ z) at z = 0."""
+    value: Numeric
+    score: Numeric
+    curvature: Numeric
 
 
-class Box(NamedTuple):
-    """Bounds. Equal ends pin a coordinate."""
+class Bounds(NamedTuple):
+    """Equal ends pin a coordinate."""
 
-    lower: Array
-    upper: Array
+    lower: Numeric
+    upper: Numeric
 
-    def clip(self, x: Array) -> Array:
-        return jnp.minimum(jnp.maximum(x, self.lower), self.upper)
+    def clip(self, x: Numeric) -> Numeric:
+        xp = array_module(x)
+        return xp.minimum(xp.maximum(x, self.lower), self.upper)
 
-    def room(self, x: Array, direction: Array) -> Array:
+    def room(self, x: Numeric, direction: Numeric) -> Numeric:
         """The distance from `x` to the bound that each coordinate is heading for."""
-        return jnp.where(direction > 0, self.upper - x, x - self.lower)
+        return array_module(x).where(direction > 0, self.upper - x, x - self.lower)
 
 
-class Maximum(NamedTuple):
-    """Where a maximisation ended, and how.
+class SolverOptions(NamedTuple):
+    """Those of the ascent are numbers at run time, and may differ for each lane."""
 
-    `covariance` is zero along coordinates that are `held` by a bound, and NaN where it
-    means nothing. `direction` is non-zero for the coordinates that a failure is about.
-    """
-
-    x: Array
-    value: Array
-    score: Array
-    curvature: Array
-    covariance: Array
-    held: Array
-    status: Array
-    cause: Array
-    direction: Array
-    steps: Array
+    max_steps: Numeric
+    accuracy: Numeric  # the relative error allowed in a variance
+    decrement: Numeric = 0.0  # a Newton decrement that ends the ascent with no further evidence
+    exact_steps: Numeric = 0.0  # so many first steps use the Hessian, not the expected information
+    radius: Numeric = 0.5  # of the first trust region, as a relative change of x
+    scaling: Numeric = 0.25  # steps are measured relative to x (0), in errors (1), or in between
+    # The rest are for `maximise`.
+    attempts: int = 5  # with none, an inconclusive ascent is left unexamined
+    rescue_starts: bool = False  # whether to look around a start at which W is not finite
 
 
-def choose(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
-    """`jnp.where` over records."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+ASCENT_OPTIONS = SolverOptions._fields.index("attempts")
+
+
+class Executor(Protocol):
+    """Evaluates the objectives of many fits. Row i of each array belongs to fit `fits[i]`."""
+
+    def ascend(
+        self, fits: np.ndarray, x0: np.ndarray, bounds: Bounds, options: SolverOptions
+    ) -> Solution:
+        """Run `ascent.step` until every lane has stopped."""
+
+    def values(self, fits: np.ndarray, x: np.ndarray) -> np.ndarray: ...
+
+    def expand_along(self, fits: np.ndarray, x: np.ndarray, basis: np.ndarray) -> QuadraticModel:
+        """The exact expansion of z -> W(x + basis @ z) at z = 0."""
+
+
+class Lanes(NamedTuple):
+    """Some problems, with the executor that evaluates them."""
+
+    executor: Executor
+    fits: np.ndarray
+    x0: np.ndarray  # the user's start, which is the only clue to each coordinate's scale
+    bounds: Bounds
+
+    def take(self, index: np.ndarray) -> "Lanes":
+        return Lanes(self.executor, *take(self[1:], index))
+
+    def clip(self, points: np.ndarray) -> np.ndarray:
+        """`points` may have more axes, between the lanes and the coordinates."""
+        between = tuple(range(1, points.ndim - 1))
+        return Bounds(*(np.expand_dims(end, between) for end in self.bounds)).clip(points)
+
+    def values(self, points: np.ndarray) -> np.ndarray:
+        """`points` may have more axes, between the lanes and the coordinates."""
+        flat = points.reshape(-1, points.shape[-1]).astype(self.x0.dtype, copy=False)
+        fits = np.repeat(self.fits, len(flat) // len(self.fits))
+        return self.executor.values(fits, flat).reshape(points.shape[:-1])
+
+    def expand_along(self, x: np.ndarray, basis: np.ndarray) -> QuadraticModel:
+        """A column of zeros stands for a held coordinate, and gets derivatives of zero."""
+        value, score, curvature = self.executor.expand_along(self.fits, x, basis)
+        used = np.any(basis != 0, axis=1)
+        both = used[:, :, None] & used[:, None]
+        return QuadraticModel(value, np.where(used, score, 0), np.where(both, curvature, 0))

@@ -27,5 +27,8 @@ class Cause(enum.IntEnum):
     POLE = 2  # NO_MAXIMUM: W grows without limit, and does not level off
     DERIVATIVE = 3  # NOT_FINITE: W is finite, but a derivative is not
     PRECISION = 4  # STALLED: an error is below the spacing of floating-point numbers
-    UNEXAMINED = 5  # STALLED or MAX_STEPS: one of a few stragglers in a large batch, left early
+    UNEXAMINED = 5  # only in saved files: a fit that a large batch left without a diagnosis
     INTEGRAL = 6  # STALLED: a numerical integral in the model failed its own check
+    BOUNDS = 7  # NOT_FINITE: the start is outside the bounds, or they leave no room
+    NEGATIVE = 8  # STALLED: a density is negative somewhere in its range
+    EMPTY_BIN = 9  # STALLED: a bin has counts that no template can produce

@@ -17,8 +17,6 @@ import jaxmle as jm
 from benchmarks import spots
 from benchmarks.timing import flat
 from jaxmle.engine.blocks import Blocks
-from jaxmle.engine.effort import Effort
-from jaxmle.engine.resident import solve_resident
 
 START = {"loc": 0, "scale": 1}
 
@@ -51,7 +49,9 @@ def test_hopeless_fits_get_their_own_status_and_disturb_nobody(images):
     assert_array_equal(fits.ok, ~spoilt)
     assert_array_equal(fits.values["x0"][~spoilt], clean.values["x0"][~spoilt])
     assert fits[1].status is jm.Status.NOT_FINITE
-    assert "refit()" in fits[0].message
+    assert (
+        fits[0].status is fits[0].refit(start=dict(zip(spots.NAMES, starts[0], strict=True))).status
+    )
     assert "2,058 CONVERGED" in str(fits)
     assert fits.to_frame()["status"].value_counts()["NOT_FINITE"] == 21
 
@@ -76,17 +76,6 @@ def test_device_arrays_give_device_results(images):
     placed = spots.fit(grid, jnp.asarray(counts[:300], np.int32), starts[:300])
     assert isinstance(placed.values["x0"], jax.Array)
     assert_array_equal(placed.errors["x0"], fits.errors["x0"][:300])
-
-
-def test_the_path_for_accelerators_gives_the_same(images):
-    grid, counts, starts, _ = images
-    counts = counts[:300].copy()
-    counts[7] = np.nan
-    fits = spots.fit(grid, counts, starts[:300])
-    solution = solve_resident(fits._source, Effort.of(fits._source, warm=False))
-    assert isinstance(solution.x, jax.Array)
-    assert_array_equal(solution.status, fits.status)
-    assert_array_equal(solution.x, flat(fits.values))
 
 
 def test_questions_on_a_batch(images):
@@ -123,15 +112,15 @@ def test_a_nan_does_not_reach_other_fits_through_a_convolution(reach):
 
 def test_an_interrupt_stops_a_batch_before_its_remaining_blocks(images, monkeypatch):
     grid, counts, starts, _ = images
-    many, begun = Blocks.many, itertools.count()
+    many, begun = Blocks.inputs, itertools.count()
 
     def interrupted(*arguments):
         if next(begun) == 5:
             raise KeyboardInterrupt
         return many(*arguments)
 
-    monkeypatch.setattr(Blocks, "many", interrupted)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    monkeypatch.setattr(Blocks, "inputs", interrupted)
+    monkeypatch.setattr("jaxmle.engine.blocks.CORES", 2)
     with pytest.raises(KeyboardInterrupt):
         spots.fit(grid, np.tile(counts, (50, 1, 1)), np.tile(starts, (50, 1)))
     assert next(begun) < 30  # of over 400
@@ -158,11 +147,11 @@ def test_ragged_weights_and_an_empty_fit():
     )
 
 
-def test_ragged_batch_compiles_once(compilations):
+def test_ragged_batch_does_not_compile_for_each_length(compilations):
     xs = samples(range(5, 200, 3))
     with compilations() as seen:
         fits = jm.fit_batch(norm.logpdf, {"x": jm.each(xs)}, START)
-    assert len(seen) == 1
+    assert len(seen) <= 4  # the model, for one lane and for many, and the two sides of its check
     assert_allclose(fits.errors["loc"], [x.std() / np.sqrt(len(x)) for x in xs], rtol=1e-6)
     assert_allclose(fits.bic - fits.aic, [2 * np.log(len(x)) - 4 for x in xs])
     assert_allclose(np.transpose(fits.interval("loc"))[9], fits[9].interval("loc"), rtol=1e-6)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.stats import norm
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxmle as jm
@@ -35,7 +35,8 @@ def test_bias_of_a_normal_variance(fit):
     assert_allclose(
         toys.coverage["mean"], 1 - 2 * stats.t.sf(np.sqrt(4 / 5), 4), atol=4 * 0.5 / np.sqrt(TOYS)
     )
-    assert_array_equal(fit.toys(10, truth={"variance": 2}).pulls["mean"], toys.pulls["mean"][:10])
+    few = fit.toys(10, truth={"variance": 2})
+    assert_allclose(few.pulls["mean"], toys.pulls["mean"][:10], rtol=1e-12)
     assert "Cramér-Rao" in str(toys)
     assert len(toys.plot().axes) == 4
 

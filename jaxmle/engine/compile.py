@@ -1,0 +1,239 @@
+"""The cache of compiled programs, and the estimates that decide what is worth compiling.
+
+Compiling the model alone takes a tenth of a second, and fusing it with the solver about twenty
+times that. So a model starts on the host, and is fused once that has cost, or is about to cost, a
+good part of the compilation. The estimates come from counts and not from a clock, so that a script
+behaves the same in every run, and in every process of a cluster.
+"""
+
+import collections
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding
+
+from jaxmle.engine import kernels, placement
+from jaxmle.engine.kernels import Data, Inputs, Kernel, PerFit
+from jaxmle.engine.placement import SPLIT, WHOLE, Devices
+from jaxmle.ir import compat
+from jaxmle.ir.program import Values
+from jaxmle.model import checks
+from jaxmle.model.likelihood import Likelihood
+from jaxmle.model.tracing import TracedModel
+from jaxmle.objective.plan import Plan
+from jaxmle.solver.arrays import lenient_promotion
+
+Free = tuple[Sequence[int], ...]  # for each parameter array, the flat positions that are fitted
+Options = dict[str, object]
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+CACHED_MODELS, CACHED_VARIANTS = 32, 8  # traced models, and choices of free parameters for each
+CACHED_PROGRAMS = 64  # of one such choice
+
+# Seconds on one core, to within a factor of three.
+STEP_SECONDS, LANE_SECONDS = 5e-4, 2e-7  # the solver on NumPy: a step, and an element of a Hessian
+PLAIN_SECONDS, JETS_SECONDS = 2e-9, 3e-11  # one element of one derivative
+HOT_SECONDS = 0.3  # a model that has spent this long on the host is likely to spend much more
+FUSE_SECONDS = 1.0  # a call that will take this long on the host pays for the compilation itself
+UNOPTIMISED_SECONDS = (
+    1e-3  # a quicker evaluation is compiled without optimisation, in half the time
+)
+
+# The elements of a block's arrays, and its most lanes: a CPU's cache, or enough to fill a GPU.
+CPU_BLOCK, GPU_BLOCK = (2**14, 1024), (2**24, 2**18)
+
+# These are for XLA's CPU compiler; other backends ignore them.
+UNOPTIMISED: Options = compat.QUICK_CODE_GENERATOR | {"xla_backend_optimization_level": 0}
+WIDE: Options = {"xla_cpu_prefer_vector_width": 512}
+# XLA vectorises a fused sum over rows, for a fivefold gain, only if it may reorder arithmetic.
+# NaN, infinities and division keep their exact meaning. Ill-conditioned problems, which could
+# feel the order, are finished by `kernels.expand_along`, which is compiled without this.
+REORDERED: Options = WIDE | {
+    "xla_cpu_enable_fast_math": True,
+    "xla_cpu_fast_math_honor_nans": True,
+    "xla_cpu_fast_math_honor_infs": True,
+    "xla_cpu_fast_math_honor_division": True,
+    "xla_cpu_fast_math_honor_functions": True,
+    "xla_cpu_enable_fast_min_max": False,
+}
+
+
+class RecentlyUsed(collections.OrderedDict[Key, Value]):
+    """A dict that forgets the entry that has gone unused for longest."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self.capacity, self.lock = capacity, threading.Lock()
+
+    def fetch(self, key: Key, make: Callable[[], Value]) -> Value:
+        with self.lock:
+            self[key] = value = self.pop(key) if key in self else make()
+            if len(self) > self.capacity:
+                self.popitem(last=False)
+        return value
+
+
+class Executables:
+    """The compiled programs of one likelihood, each made on first use, and how much it has run."""
+
+    def __init__(
+        self, likelihood: Likelihood, devices: Devices, for_one_cpu: bool, variants: "Variants"
+    ) -> None:
+        checks.check_shapes(likelihood)
+        self.likelihood, self.devices, self.for_one_cpu = likelihood, devices, for_one_cpu
+        self.variants = variants  # the same traced model, with other parameters free
+        self.verified: bool | None = None  # whether the rewritten program equals plain JAX
+        self.padding_verified: bool | None = None  # whether this equals the unpadded model
+        self.may_pad = False  # whether the model was fitted before, to another number of rows
+        self.borrowings = 0  # of the programs of another variant
+        self.host_seconds = collections.defaultdict[int, float](
+            float
+        )  # by the width that fusing would use
+        self.fused_widths = set[int]()
+        self._programs = RecentlyUsed[Hashable, Callable[..., Any]](CACHED_PROGRAMS)
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self.host_seconds or self.fused_widths)
+
+    @functools.cached_property
+    def as_written(self) -> Plan:
+        return Plan(self.likelihood, "as written")
+
+    @functools.cached_property
+    def plain(self) -> Plan:
+        return Plan(self.likelihood, "plain")
+
+    @functools.cached_property
+    def rewritten(self) -> Plan:
+        with lenient_promotion():
+            return Plan(self.likelihood, "blocks" if self.for_one_cpu else "jets")
+
+    @property
+    def fastest(self) -> Plan:
+        """Whoever uses this must verify it."""
+        return self.as_written if self.verified is False else self.rewritten
+
+    @property
+    def general(self) -> Plan:
+        """For all but the ascent. Blocks of rows bound the memory that large data needs."""
+        if self.verified is False:
+            return self.as_written
+        return self.rewritten if self.verified and self.rewritten.has_blocks else self.plain
+
+    def seconds(self, jets: bool) -> float:
+        """An estimate for the value, gradient and Hessian of one lane."""
+        likelihood, size = self.likelihood, self.likelihood.layout.size
+        directions = size * (size + 1) / 2 if self.plain.forward else size
+        return likelihood.work * directions * (JETS_SECONDS if jets else PLAIN_SECONDS)
+
+    def width(self, dtype: np.dtype, jets: bool, derivatives: bool = True) -> int:
+        """The most lanes that one device should run at once."""
+        likelihood, on_cpu = self.likelihood, placement.is_cpu(self.devices)
+        # On a CPU, XLA's convolution across many lanes does their square of work, and can crash.
+        if on_cpu and likelihood.convolves:
+            return 1
+        elements, most = CPU_BLOCK if on_cpu else GPU_BLOCK
+        size, per_lane = max(likelihood.layout.size, 1), likelihood.largest
+        elements *= 8 // dtype.itemsize
+        if derivatives:
+            per_lane = max(per_lane * (1 if jets else size), size * size)
+        else:
+            elements, most = 16 * elements, 8 * most
+        return min(1 << max((elements // per_lane).bit_length() - 1, 0), most)
+
+    def kernel(
+        self, kernel: Kernel, plan: Plan, per_fit: PerFit, width: int
+    ) -> Callable[[Inputs, Values, Array], Array]:
+        """With devices, the lanes of a block are spread over them, or else the rows of one fit."""
+
+        def make() -> Callable[..., Array]:
+            def program(inputs: Inputs, known: Values, requests: Array) -> Array:
+                return kernel(Data(plan, per_fit, inputs, known), requests)
+
+            options = REORDERED if plan.reorderable and kernel is not kernels.expand_along else WIDE
+            if width == 1 and kernel in (
+                kernels.values,
+                kernels.expand_along,
+                kernels.failed_check,
+            ):
+                options = self._for_few_calls()
+            if not self.devices or width == 1:
+                return self._jit(program, options)
+            specs = tuple(SPLIT if own else WHOLE for own in per_fit), WHOLE, SPLIT
+            mesh = placement.mesh(self.devices)
+            return self._jit(
+                jax.shard_map(program, mesh=mesh, in_specs=specs, out_specs=SPLIT, check_vma=False),
+                options,
+            )
+
+        return self._programs.fetch((kernel, plan, per_fit, width), make)
+
+    def program(
+        self, function: Callable[..., Value], *static: Hashable, repeated: bool = False
+    ) -> Callable[..., Value]:
+        """`function(*static, ...)`, compiled. It is optimised if it is costly or `repeated`."""
+
+        def make() -> Callable[..., Value]:
+            options = WIDE if repeated else self._for_few_calls()
+            return self._jit(functools.partial(function, *static), options)
+
+        return self._programs.fetch((function, static), make)
+
+    def nested(self, function: Callable[..., Value], *static: Hashable) -> Callable[..., Value]:
+        """`function(self, *static, ...)`, without the options that a transform forbids."""
+        return self._programs.fetch(
+            (function, static),
+            lambda: jax.jit(lenient_promotion()(functools.partial(function, self, *static))),
+        )
+
+    def _for_few_calls(self) -> Options:
+        return UNOPTIMISED if self.seconds(jets=False) < UNOPTIMISED_SECONDS else WIDE
+
+    def _jit(self, function: Callable[..., Value], options: Options) -> Callable[..., Value]:
+        jit = functools.partial(jax.jit, lenient_promotion()(function), compiler_options=options)
+        if not self.devices:
+            return jit()
+        return jit(out_shardings=NamedSharding(placement.mesh(self.devices), WHOLE))
+
+
+Variants = RecentlyUsed[Free, Executables]
+_models = RecentlyUsed["_Key", Variants](CACHED_MODELS)
+
+
+def executables_for(traced: TracedModel, free: Free, devices: Devices, batch: bool) -> Executables:
+    # Blocks of rows would cut across the devices that share the rows of one fit.
+    for_one_cpu = placement.is_cpu(devices) and (batch or devices is None)
+    key = _Key(traced, devices, for_one_cpu)
+    variants = _models.fetch(key, lambda: RecentlyUsed(CACHED_VARIANTS))
+
+    def make() -> Executables:
+        found = Executables(Likelihood(traced, free), devices, for_one_cpu, variants)
+        if not variants:
+            outlines = (other.traced.outline for other in list(_models) if other is not key)
+            found.may_pad = traced.outline in outlines
+        return found
+
+    return variants.fetch(free, make)
+
+
+class _Key:
+    """A program's fingerprint is long, so it is hashed once."""
+
+    def __init__(self, traced: TracedModel, *placed: Hashable) -> None:
+        self.traced, self.placed, self.hash = traced, placed, hash((traced, placed))
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and (self.traced, self.placed) == (
+            other.traced,
+            other.placed,
+        )

@@ -1,0 +1,146 @@
+"""The one policy for solving fits: ascend, examine what is in doubt, and finish.
+
+Every path takes these steps: a single fit, a batch, the pinned fits of a profile, and a fit under
+a transform. They differ only in their executor.
+"""
+
+import functools
+
+import numpy as np
+
+from jaxmle.engine.executor import Executor
+from jaxmle.engine.problem import Settings
+from jaxmle.model.likelihood import Likelihood
+from jaxmle.solver import tolerances
+from jaxmle.solver.arrays import Numeric, array_module, pairs, put, take
+from jaxmle.solver.maximise import Outcome, is_doubtful, maximise
+from jaxmle.solver.records import Bounds, Lanes, SolverOptions
+from jaxmle.solver.solution import Solution
+from jaxmle.solver.status import Status
+
+# The default budgets of steps for one fit. A batch's is lower, because a few hopeless fits would
+# otherwise take most of its time.
+SINGLE_STEPS, BATCH_STEPS = 5000, 2000
+EXAMINED_ELEMENTS = 2**15  # of the Hessians of the fits that are examined together
+
+
+def default_options(settings: Settings, warm: bool = False) -> SolverOptions:
+    """`warm` says that the start is probably near the maximum."""
+    steps = BATCH_STEPS if settings.batch else SINGLE_STEPS
+    accuracy = tolerances.BATCH_ACCURACY if settings.batch else tolerances.SINGLE_ACCURACY
+    return SolverOptions(
+        max_steps=steps if settings.max_steps is None else settings.max_steps,
+        accuracy=tolerances.FLOAT32_ACCURACY if settings.dtype.itemsize == 4 else accuracy,
+        exact_steps=float(warm),
+    )
+
+
+def solve_lanes(
+    executor: Executor,
+    fits: np.ndarray,
+    x0: np.ndarray,
+    bounds: Bounds,
+    options: SolverOptions,
+    keep_basis: bool = False,
+) -> Outcome:
+    """One solve for each row of `x0`, on its own fit's data. Errors are from the Hessian."""
+    solution, basis = maximise_lanes(executor, fits, x0, bounds, options, keep_basis)
+    has_checks = executor.likelihood.program.checks
+    failed = executor.failed_checks(fits, solution.x) if has_checks else None
+    units = None if executor.units is None else executor.units[fits]
+    return finish(executor.likelihood, Outcome(solution, basis), x0, bounds, units, failed)
+
+
+def maximise_lanes(
+    executor: Executor,
+    fits: np.ndarray,
+    x0: np.ndarray,
+    bounds: Bounds,
+    options: SolverOptions,
+    keep_basis: bool,
+) -> Outcome:
+    """Ascend and examine."""
+    if not x0.size:
+        end = evaluated(executor.values(fits, x0), x0)
+        return Outcome(end, end.basis)
+    end = executor.ascend(fits, x0, bounds, first_ascent(options))
+    outcome = Outcome(end, end.basis if keep_basis else None)
+    if end.ok.all():
+        return outcome
+    doubtful = np.flatnonzero(is_doubtful(end, options))
+    lanes = Lanes(executor.for_examination(), fits, x0, bounds)
+    count = max(EXAMINED_ELEMENTS // x0.shape[1] ** 2 // 4, 1)
+    for some in (doubtful[i : i + count] for i in range(0, len(doubtful), count)):
+        solution, basis = maximise(lanes.take(some), end.take(some), options)
+        put(outcome, some, Outcome(solution, basis if keep_basis else None))
+    return outcome
+
+
+@functools.lru_cache(maxsize=64)
+def first_ascent(options: SolverOptions) -> SolverOptions:
+    return options._replace(max_steps=min(options.max_steps, tolerances.STEPS_PER_ASCENT))
+
+
+def evaluated(values: Numeric, x: Numeric) -> Solution:
+    """The solutions where there is nothing to vary: no free parameter, or no fit."""
+    xp = array_module(values, x)
+    status = xp.where(xp.isfinite(values), Status.CONVERGED.value, Status.NOT_FINITE.value)
+    zeros, matrix = xp.zeros(len(x), np.int32), x[:, None] * x[..., None]
+    return Solution(values, status.astype(np.int32), zeros, zeros, x, x, x, x > 0, matrix, matrix)
+
+
+def finish(
+    likelihood: Likelihood,
+    outcome: Outcome,
+    x0: Numeric,
+    bounds: Bounds,
+    units: Numeric | None,
+    failed: Numeric | None,
+) -> Outcome:
+    """Back to the units of W, with the model's own checks applied and each width's sign restored.
+
+    `failed` is the `Cause` of each fit's failed check, or zero.
+    """
+    (end, basis), xp = outcome, array_module(outcome.solution.x)
+    if units is not None:
+        scale = units[:, None, None]
+        basis = None if basis is None else basis / xp.sqrt(scale)
+        end = end._replace(
+            loglik=end.loglik * units, score=end.score * units[:, None],
+            hessian=end.hessian * scale, covariance=end.covariance / scale,
+        )  # fmt: skip
+    if failed is not None:
+        end = with_failure(end, (failed > 0) & xp.isfinite(end.loglik), Status.STALLED, failed)
+    if not likelihood.has_even:
+        return Outcome(end, basis)
+
+    # A parameter whose sign W ignores, such as a width, gets the sign that it started with.
+    flipped = likelihood.even & (xp.sign(end.x) * xp.sign(x0) < 0)
+    if xp is np and not flipped.any():
+        return Outcome(end, basis)
+    flipped &= (bounds.lower < -end.x) & (-end.x < bounds.upper) & ~end.held
+    if xp is not np:
+        return _mirrored(Outcome(end, basis), flipped)
+    rows = np.flatnonzero(flipped.any(axis=1))
+    put(Outcome(end, basis), rows, _mirrored(take(Outcome(end, basis), rows), flipped[rows]))
+    return Outcome(end, basis)
+
+
+def with_failure(end: Solution, failed: Numeric, status: Status, cause: Numeric) -> Solution:
+    xp = array_module(end.x, failed)
+    return end._replace(
+        status=xp.where(failed, status.value, end.status),
+        cause=xp.where(failed, cause, end.cause),
+        covariance=xp.where(pairs(failed[:, None]), np.nan, end.covariance),
+    )
+
+
+def _mirrored(outcome: Outcome, flipped: Numeric) -> Outcome:
+    end, basis = outcome
+    sign = 1 - 2 * flipped.astype(end.x.dtype)
+    signs = sign[:, None] * sign[..., None]
+    end = end._replace(
+        x=sign * end.x, score=sign * end.score, direction=sign * end.direction,
+        hessian=signs * end.hessian, covariance=signs * end.covariance,
+    )  # fmt: skip
+    return Outcome(end, None if basis is None else sign[..., None] * basis)

@@ -1,0 +1,241 @@
+"""The executor of plain calls: it chooses between steps on the host and a fused loop."""
+
+import os
+
+import numpy as np
+
+from jaxmle.engine import compile as policy
+from jaxmle.engine import evaluate, kernels, precision
+from jaxmle.engine.blocks import Blocks, as_slice, padded
+from jaxmle.engine.executor import Executor
+from jaxmle.engine.kernels import Ascents, Inputs, Kernel
+from jaxmle.engine.problem import Problem
+from jaxmle.engine.progress import SILENT, Progress
+from jaxmle.ir.program import Values
+from jaxmle.objective import verification
+from jaxmle.objective.plan import Plan
+from jaxmle.solver.arrays import Numeric, take
+from jaxmle.solver.ascent import DEFERRED, RUNNING
+from jaxmle.solver.records import QuadraticModel, SolverOptions
+from jaxmle.solver.solution import CAUSE, LOGLIK, STATUS, STEPS, WORST_OK, from_rows, row_length
+from jaxmle.solver.status import Cause, Status
+
+QUICK_STEPS = 64  # for the first ascent in a batch; most fits need under ten
+USUAL_STEPS = 8  # for estimates of time
+FEW = 8  # lanes of one set of data, which run one after another and not as a block
+NARROW = 16  # lanes of a block of doubtful fits, or of a block whose steps the host takes
+VALUES_PER_LANE = 16  # how much wider a block is if it needs no derivatives
+DEFERRABLE = 32  # one lane in so many may be left for later if it holds up a step
+# A fused loop cannot be interrupted, so it gets only the steps that it can take in this time. If
+# those are very few, the model is so slow that fusing gains nothing.
+FUSED_SECONDS, FEWEST_FUSED_STEPS = 1.0, 32
+THREAD_SECONDS = 1e-3  # less work than this is not worth waking a thread for
+MOST_POLLS = 1000
+_give_way = getattr(os, "sched_yield", lambda: None)  # in case the fit waits for this core
+
+
+class HostExecutor(Executor):
+    """In a batch, the fits that do not converge quickly start again in narrow blocks.
+
+    Such fits can be sensitive to rounding. Giving them the same compiled programs in a batch of
+    any size, whatever ran before, makes each result depend on its own data alone.
+    """
+
+    def __init__(self, problem: Problem, progress: Progress = SILENT, narrow: bool = False) -> None:
+        units = problem.weight_units() if problem.likelihood.weighted else None
+        super().__init__(problem.likelihood, problem.settings.dtype, units, progress)
+        self.problem, self.executables, self.blocks = problem, problem.executables, Blocks(problem)
+        self.narrow = narrow
+        # What counts is the time before this call: a call that is under way is not held up.
+        self.seconds_before = dict(self.executables.host_seconds)
+        self.known: dict[Plan, Values] = {}
+
+    def for_examination(self) -> "HostExecutor":
+        if self.problem.fits is None or self.narrow:
+            return self
+        return HostExecutor(self.problem.on_one_device(), self.progress, narrow=True)
+
+    def run(self, kernel: Kernel, fits: np.ndarray, requests: np.ndarray) -> np.ndarray:
+        plan, width = self._plan_and_width(kernel, len(fits))
+        program = self.executables.kernel(kernel, plan, self.problem.per_fit, width)
+        known = self._prepared(plan) if kernel is kernels.expand else {}
+        answers = np.empty((len(fits), kernels.lengths(kernel, self.size)[1]), self.dtype)
+
+        def work(some: slice) -> None:
+            block = requests[some].astype(self.dtype, copy=False)
+            block = block if len(block) == width else padded(block, width, self.dtype)
+            found = program(self.blocks.inputs(fits[some], width), known, self.blocks.spread(block))
+            answers[some] = np.asarray(found)[: len(fits[some])]
+
+        threaded = len(fits) * self.executables.seconds(plan.jets) > THREAD_SECONDS
+        self.blocks.run(work, len(fits), width, threaded)
+        return answers
+
+    def run_ascents(self, fits: np.ndarray, ascents: Ascents) -> np.ndarray:
+        if self.problem.fits is None or self.narrow:
+            return self._ascents(fits, ascents)
+        rows = self._ascents(fits, ascents.limited(QUICK_STEPS))
+        unfinished = (rows[:, STATUS] > WORST_OK) & np.isfinite(rows[:, LOGLIK])
+        if len(again := np.flatnonzero(unfinished)):
+            rows[again] = self.for_examination().run_ascents(fits[again], take(ascents, again))
+        return rows
+
+    def _ascents(self, fits: np.ndarray, ascents: Ascents) -> np.ndarray:
+        """Choose how to run them, and verify a rewritten program when it is first used."""
+        executables, width = self.executables, self._fused_width(len(fits))
+        is_hot = width in executables.fused_widths or self._is_hot(width, len(fits))
+        is_heavy = USUAL_STEPS * executables.seconds(jets=False) > policy.HOT_SECONDS
+        if is_hot or is_heavy:
+            return self._verified(fits, ascents, width if is_hot else 0)
+
+        rows = self.ascend_on_host(fits, ascents, kernels.expand_along)
+        evaluations = rows[:, STEPS] + 1
+        executables.host_seconds[width] += self._host_seconds(evaluations.sum(), evaluations.max())
+        # Forward mode spreads a NaN derivative to every parameter. Jets keep them apart.
+        broken = np.flatnonzero(rows[:, CAUSE] == Cause.DERIVATIVE.value)
+        if len(broken) and self.likelihood.suits_jets:
+            rows[broken] = self._verified(fits[broken], take(ascents, broken), 0)
+        return rows
+
+    def _is_hot(self, width: int, count: int) -> bool:
+        if self.narrow or (self.blocks.devices and self.problem.fits is not None):
+            return True
+        ahead = self._host_seconds(USUAL_STEPS * count, USUAL_STEPS) if count > 1 else 0
+        spent = self.executables.host_seconds.get(width, 0) + ahead
+        if self.problem.fits is not None:
+            return spent > policy.HOT_SECONDS
+        return self.seconds_before.get(width, 0) > policy.HOT_SECONDS or spent > policy.FUSE_SECONDS
+
+    def _host_seconds(self, evaluations: float, steps: float) -> float:
+        per_lane = self.executables.seconds(jets=False) + policy.LANE_SECONDS * self.size**2
+        return evaluations * per_lane + steps * policy.STEP_SECONDS
+
+    def _verified(self, fits: np.ndarray, ascents: Ascents, width: int) -> np.ndarray:
+        """With the fastest program: fused in blocks of `width` lanes, or with 0, on the host."""
+        executables = self.executables
+        rows = self._with_fastest(fits, ascents, width)
+        if executables.verified is not None:
+            return rows
+        if not executables.fastest.is_rewritten:
+            executables.verified = True
+            return rows
+        # The rewritten program is compared where it matters: at a maximum, if one was found.
+        lane = np.argmax(2 * (rows[:, STATUS] <= WORST_OK) + np.isfinite(rows[:, LOGLIK]))[None]
+        x = from_rows(rows[lane], self.size).x
+        only_evaluate = SolverOptions(max_steps=0, accuracy=0, exact_steps=1)
+        table = np.array([only_evaluate[: ascents.options.shape[1]]], self.dtype)
+        there = take(ascents, lane)._replace(x0=x, options=table)
+        end = from_rows(self._with_fastest(fits[lane], there, width)[0], self.size)
+        with np.errstate(all="ignore"):
+            model = QuadraticModel(end.loglik, end.score, -end.hessian)
+            direction = verification.direction_at(x[0], model.curvature)
+            one = (
+                self.problem if self.problem.fits is None else self.problem.take(int(fits[lane[0]]))
+            )
+            reference = evaluate.as_written_along(one, x[0], direction)
+            reference = QuadraticModel(*(part / there.unit[0, 0] for part in reference))
+            if verification.is_finite(reference):
+                executables.verified = bool(verification.agrees(model, x[0], direction, reference))
+        return rows if executables.verified is not False else self._ascents(fits, ascents)
+
+    def _with_fastest(self, fits: np.ndarray, ascents: Ascents, width: int) -> np.ndarray:
+        with precision.scope(self.dtype):
+            plan = self.executables.fastest
+        lanes = width // len(self.blocks.devices or [None]) or 1
+        steps = FUSED_SECONDS // (lanes * self.executables.seconds(plan.jets) + 1e-9)
+        if not width or (steps < FEWEST_FUSED_STEPS and self.blocks.on_cpu):
+            rows = self.ascend_on_host(fits, ascents, kernels.expand)
+            self.executables.host_seconds[self._fused_width(len(fits))] += policy.STEP_SECONDS * (
+                rows[:, STEPS].max() + 1
+            )
+            return rows
+        self.executables.fused_widths.add(width)
+        if steps >= ascents.options[:, 0].max() or not self.blocks.on_cpu:
+            return self._fused(fits, ascents, plan, width)
+        rows = self._fused(fits, ascents.limited(steps), plan, width)
+        cut_off = (rows[:, STATUS] == Status.MAX_STEPS.value) & (ascents.options[:, 0] > steps)
+        if len(again := np.flatnonzero(cut_off)):
+            rows[again] = self.ascend_on_host(fits[again], take(ascents, again), kernels.expand)
+        return rows
+
+    def _fused(self, fits: np.ndarray, ascents: Ascents, plan: Plan, width: int) -> np.ndarray:
+        """Blocks do not wait for their slowest lanes. Those are run again, together."""
+        program = self.executables.kernel(kernels.ascend, plan, self.problem.per_fit, width)
+        rows = np.empty((len(fits), row_length(self.size)), self.dtype)
+        is_brief = width == 1 and self.executables.seconds(plan.jets) < policy.STEP_SECONDS / 100
+
+        def run(lanes: np.ndarray, deferrable: int) -> None:
+            stragglers = len(lanes) > width
+
+            def work(some: slice) -> None:
+                place = as_slice(lanes[some]) if len(fits) > 1 else slice(None)
+                block = Ascents(*[part[place] for part in ascents]).rows(stragglers, deferrable)
+                if (count := len(block)) < width:
+                    block = padded(block, width, self.dtype)
+                    block[count:, 0] = np.nan  # a start of NaN ends a spare lane at once
+                found = program(
+                    self.blocks.inputs(fits[place], width), {}, self.blocks.spread(block)
+                )
+                rows[place] = _fetched(found, is_brief)[:count]
+                self.progress.block(count)
+
+            self.blocks.run(work, len(lanes), width, threaded=not is_brief or len(lanes) > FEW)
+            if stragglers and width > 1:
+                # Those that are merely slow go apart from those that need many dampings.
+                statuses = rows[as_slice(lanes), STATUS]
+                run(lanes[statuses == RUNNING], 0)
+                run(lanes[statuses == DEFERRED], 0)
+
+        run(np.arange(len(fits)), width // DEFERRABLE if len(fits) > width else 0)
+        return rows
+
+    def _fused_width(self, count: int) -> int:
+        if self.problem.fits is None and (count <= FEW or self.blocks.devices):
+            return 1
+        width = self.executables.width(self.dtype, self.likelihood.suits_jets)
+        if self.narrow:
+            return min(width, NARROW if self.blocks.on_cpu else NARROW**2)
+        return width * len(self.blocks.devices or [None])
+
+    def _plan_and_width(self, kernel: Kernel, count: int) -> tuple[Plan, int]:
+        executables, devices = self.executables, self.blocks.devices
+        plan = executables.fastest if kernel is kernels.expand else executables.general
+        if self.problem.fits is None and devices:
+            return plan, 1
+        if kernel in (kernels.values, kernels.failed_check):
+            width = executables.width(self.dtype, plan.jets, derivatives=False)
+            if count > width and not self.narrow:
+                plan = executables.fastest if executables.verified else plan
+            else:
+                width = min(width, NARROW * VALUES_PER_LANE)
+        elif kernel is kernels.expand:
+            width = self._fused_width(count) // len(devices or [None])
+        else:
+            # One lane at a time needs no other program, which suits any small amount of work.
+            seconds = count * (executables.seconds(jets=False) + policy.STEP_SECONDS / 20)
+            is_little = count <= FEW or seconds < 4 * policy.STEP_SECONDS
+            width = min(executables.width(self.dtype, jets=False), NARROW)
+            width = 1 if is_little and not self.narrow else width
+        return plan, width * len(devices or [None])
+
+    def _prepared(self, plan: Plan) -> Values:
+        """For one set of data, what does not depend on the parameters is computed once."""
+        if self.problem.fits is not None or not plan.kept:
+            return {}
+        if plan not in self.known:
+            with precision.scope(self.dtype):
+                self.known[plan] = self.executables.program(_prepare, plan)(self.blocks.shared)
+        return self.known[plan]
+
+
+def _prepare(plan: Plan, inputs: Inputs) -> Values:
+    return {k: v for k, v in plan.prepare(inputs).items() if k not in plan.program.inputs}
+
+
+def _fetched(result: Numeric, is_brief: bool) -> np.ndarray:
+    # Sleeping until a small fit is done takes longer than the fit.
+    for _ in range(MOST_POLLS if is_brief else 0):
+        if result.is_ready():
+            break
+        _give_way()
+    return np.asarray(result)

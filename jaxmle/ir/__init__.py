@@ -1,0 +1,1 @@
+"""All handling of traced programs: reading, comparing, rewriting and differentiating them."""

@@ -1,0 +1,195 @@
+"""Facts that can be read off a program without running it."""
+
+import math
+from collections.abc import Collection, Iterable
+
+from jax.extend import core
+
+from jaxmle.ir import compat
+from jaxmle.ir.operations import CHEAP, LINEAR, MIXING, SUMS, is_elementwise
+from jaxmle.ir.program import Op, Program
+
+# The most parameters for which a separate array per derivative beats matrix algebra.
+MOST_JETS = 24
+MOST_JETS_WHEN_MIXING = 6
+
+LOOP_GUESS = 200  # iterations of a loop whose length is known only at run time
+
+_KEEPING_ALL = {
+    "broadcast_in_dim",
+    "concatenate",
+    "dot_general",
+    "reduce_sum",
+    "reshape",
+    "squeeze",
+    "stack",
+    "transpose",
+}
+_SPREADING = (
+    _KEEPING_ALL
+    | SUMS
+    | {"abs", "div", "exp", "integer_pow", "lgamma", "log", "mul", "sqrt", "square"}
+)
+
+
+def active_variables(program: Program, sources: Iterable[int], outputs: Iterable[int]) -> set[int]:
+    """The variables through which derivatives flow from the sources to the outputs."""
+
+    def carries(variable: int) -> bool:
+        return getattr(program.types[variable].dtype, "kind", "") in ("f", "c")
+
+    ops = [op for op in program.ops if op.name != "stop_gradient"]
+    moving, useful = set(sources), set(outputs)
+    for op in ops:
+        if not moving.isdisjoint(op.inputs):
+            moving.update(filter(carries, op.outputs))
+    for op in reversed(ops):
+        if not useful.isdisjoint(op.outputs):
+            useful.update(filter(carries, op.inputs))
+    return moving & useful
+
+
+def suits_jets(program: Program, active: Collection[int], size: int) -> bool:
+    ops = [op for op in program.ops if any(v in active for v in op.outputs)]
+    if any(program.types[v].dtype.kind == "c" for v in active):
+        return False
+    if not all(op.name in LINEAR or is_elementwise(op) for op in ops):
+        return False
+    return size <= (MOST_JETS_WHEN_MIXING if any(op.name in MIXING for op in ops) else MOST_JETS)
+
+
+def worth_keeping(program: Program, sources: Iterable[int], outputs: Iterable[int]) -> list[int]:
+    """The costly results that do not depend on the sources, to compute once per fit."""
+    moving, keep = program.downstream(sources), set()
+    reached = set(outputs)
+    for op in reversed(program.ops):
+        if reached.isdisjoint(op.outputs):
+            continue
+        if op.name in CHEAP or op.name == "iota" or not moving.isdisjoint(op.outputs):
+            reached.update(op.inputs)
+        else:
+            keep.update(reached.intersection(op.outputs))
+    return sorted(keep)
+
+
+def work(program: Program, ops: Iterable[Op]) -> float:
+    """A rough count of the arithmetic in some operations, in elements."""
+
+    def of(name: str, params: compat.Params, sizes: list[int]) -> float:
+        inner = sum(
+            of(e.primitive.name, e.params, [_size(v) for v in (*e.invars, *e.outvars)])
+            for jaxpr in core.jaxprs_in_params(params)
+            for e in jaxpr.eqns
+        )
+        if inner:
+            return inner * (LOOP_GUESS if name == "while" else params.get("length", 1))
+        if name in ("dot_general", "conv_general_dilated"):
+            return math.sqrt(math.prod(sizes)) / 8  # a library does these many at a time
+        return max(sizes, default=0)
+
+    return sum(
+        of(op.name, op.params, [program.size(v) for v in (*op.inputs, *op.outputs)]) for op in ops
+    )
+
+
+def _size(atom: core.Var | core.Literal) -> int:
+    return math.prod(getattr(atom.aval, "shape", ()))
+
+
+def indexed_lengths(program: Program, variable: int) -> list[int]:
+    """The lengths of the axes that an input indexes directly."""
+    lengths = []
+    for op in program.ops:
+        if op.name != "gather" or op.params["mode"].name != "PROMISE_IN_BOUNDS":
+            continue
+        axes, source = op.params["dimension_numbers"].start_index_map, op.inputs[1]
+        # On its way an index is only reshaped, and has the length added where it is negative.
+        while (step := program.producers.get(source)) and step.name in _PASSING_INDICES:
+            source = step.inputs[step.name == "select_n"]
+            if (
+                step.name == "select_n"
+                and program.producers.get(step.inputs[2], step).name != "add"
+            ):
+                source = -1
+        if source == variable and len(axes) == 1:
+            lengths.append(program.types[op.inputs[0]].shape[axes[0]])
+    return lengths
+
+
+_PASSING_INDICES = ("broadcast_in_dim", "convert_element_type", "reshape", "select_n")
+
+
+def is_even(program: Program, source: int, outputs: Collection[int]) -> bool:
+    """Whether the outputs provably ignore the sign of the source, as they do a width's."""
+    odd, mixed = {source}, set[int]()
+    for op in program.ops:
+        signs = [v in odd for v in op.inputs]
+        if not mixed.isdisjoint(op.inputs):
+            mixed.update(op.outputs)
+        elif any(signs):
+            result = _is_odd(program, op, signs)
+            if result is not False:
+                (odd if result else mixed).update(op.outputs)
+    return odd.isdisjoint(outputs) and mixed.isdisjoint(outputs)
+
+
+def _is_odd(program: Program, op: Op, signs: list[bool]) -> bool | None:
+    """Whether the result is odd or even, given some odd argument; None if it is neither."""
+    if op.name in ("mul", "div"):
+        return sum(signs) == 1
+    if op.name in ("abs", "square", "cos", "cosh"):
+        return False
+    if op.name == "integer_pow":
+        return op.params["y"] % 2 == 1
+    if op.name == "pow" and program.literals.get(op.inputs[1], 1) % 2 == 0:
+        return False
+    return True if op.name in LINEAR and all(signs) else None
+
+
+def may_skip_missing(program: Program, source: int) -> bool:
+    """Whether the model might be leaving out the NaNs of an input on purpose."""
+    reached = program.downstream([source])
+    for op in program.ops:
+        touched = [v in reached for v in op.inputs]
+        if not any(touched):
+            continue
+        tests = op.name == "is_finite" or (op.name in ("ne", "eq") and len(set(op.inputs)) == 1)
+        masks = op.name == "select_n" and not touched[0]
+        keeps_all = is_elementwise(op) or op.name in _KEEPING_ALL
+        if tests or masks or not keeps_all:
+            return True
+    return False
+
+
+def spreads_nan(program: Program, source: int, outputs: Collection[int]) -> bool:
+    """Whether a NaN in the source is sure to make one of the outputs NaN."""
+    reached = {source}
+    for op in program.ops:
+        if op.name in _SPREADING and not reached.isdisjoint(op.inputs):
+            reached.update(op.outputs)
+    return not reached.isdisjoint(outputs)
+
+
+def counts_of(program: Program, rows: int) -> int | None:
+    """The variable whose negative values make `rows` -inf, as in `jax.scipy.stats.poisson`."""
+
+    def source(variable: int) -> int:
+        op = program.producers.get(variable)
+        unshifted = op and op.name == "sub" and program.literals.get(op.inputs[1]) == 0
+        same = unshifted or (op and op.name == "broadcast_in_dim")
+        return source(op.inputs[0]) if op and same else variable
+
+    choice = program.producers.get(rows)
+    if not choice or choice.name != "select_n" or len(choice.inputs) != 3:
+        return None
+    if program.literals.get(source(choice.inputs[2])) != -math.inf:
+        return None
+    tests = [choice.inputs[0]]
+    while tests:
+        op = program.producers.get(source(tests.pop()))
+        if op and op.name == "or":
+            tests += op.inputs
+        elif op and op.name == "lt" and program.literals.get(source(op.inputs[1])) == 0:
+            has_factorial = any(step.name == "lgamma" for step in program.needed([rows]))
+            return source(op.inputs[0]) if has_factorial else None
+    return None

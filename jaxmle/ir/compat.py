@@ -1,0 +1,54 @@
+"""All that jaxmle assumes about JAX beyond its documented interface. Each item has a test.
+
+Nothing here decides whether a result is right. If JAX changes a name or a text, a model takes a
+slower path, or an error comes without jaxmle's advice.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.extend import core
+
+Params = Mapping[str, Any]  # of a primitive
+
+CUSTOM_JVP = "custom_jvp_call"
+# The parameters that hold derivative rules, as Python functions that each trace makes anew.
+RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
+
+# Before JAX 0.12, XLA called the C library for each float64 logarithm and power.
+HAS_VECTOR_LOG = jax.__version_info__ >= (0, 12)
+# Until JAX 0.11, XLA had an older code generator, which compiles in half the time.
+QUICK_CODE_GENERATOR: dict[str, object] = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
+
+# Where the rules of mathematical functions live. Elsewhere in JAX, a rule may wrap a user's.
+_LIBRARY = re.compile(
+    re.escape(os.path.dirname(jax.__file__)) + r".*[/\\](lax|nn|numpy|scipy)[/\\]|"
+    + re.escape(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+)  # fmt: skip
+
+
+def called_jaxpr(primitive: core.Primitive, params: Params) -> core.ClosedJaxpr | None:
+    """The body of a nested `jit`, or of a function with a `custom_jvp`."""
+    return params.get({"jit": "jaxpr", CUSTOM_JVP: "call_jaxpr"}.get(primitive.name, ""))
+
+
+def library_rule(params: Params) -> str | None:
+    """The name and place of a `custom_jvp` rule, if it is JAX's or ours, and so cannot change."""
+    rule = getattr(params.get("jvp_jaxpr_fun"), "debug_info", None)
+    source = getattr(rule, "func_src_info", "")
+    return source if _LIBRARY.match(source.partition(" at ")[2]) else None
+
+
+def came_from_callback(error: BaseException) -> bool:
+    """Whether a compiled program failed because Python code inside it raised."""
+    return "callback" in str(error).lower()
+
+
+def is_shape_mismatch(error: BaseException) -> bool:
+    text = str(error).lower()
+    return "shape" in text and ("broadcast" in text or "contracting" in text)

@@ -1,0 +1,133 @@
+"""Value, score and Hessian of any function of a vector, in whichever mode it allows."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmle.solver.arrays import Tree
+
+Function = Callable[[Array], Array]
+Pair = Callable[[Array], tuple[Array, Array]]
+
+# What is raised for a `while_loop` in reverse mode, or a `custom_vjp` in forward mode.
+UNSUPPORTED = (TypeError, ValueError, RuntimeError)
+
+
+def expansion(
+    function: Pair, x: Array, forward: bool, width: int | None = None
+) -> tuple[Array, Array, Array]:
+    """The value and gradient of a function's first result, and the Hessian of its second.
+
+    Forward mode costs a factor len(x) more than reverse mode, but it compiles sooner, and the
+    unused branch of a `where` cannot spoil it. No more than `width` directions are worked on at
+    once.
+    """
+    found = exact_expansion(function, x, forward, width)
+    if found is not None:
+        return found
+    slope = functools.partial(gradient, lambda x: function(x)[0])
+    return function(x)[0], slope(x), _differenced(slope, x)
+
+
+def exact_expansion(
+    function: Pair, x: Array, forward: bool, width: int | None = None
+) -> tuple[Array, Array, Array] | None:
+    """None if the function has no second derivative in any mode."""
+    modes: list[Callable[..., tuple[Array, Array, Array]]]
+    modes = [_by_pairs, *(functools.partial(_by_columns, mode) for mode in (_push, _pull))]
+    for mode in modes if forward else modes[1:] + modes[:1]:
+        with contextlib.suppress(*UNSUPPORTED):
+            return mode(function, x, width)
+    return None
+
+
+def gradient(function: Function, x: Array, forward: bool = False) -> Array:
+    preferred, other = (jax.jacfwd, jax.grad) if forward else (jax.grad, jax.jacfwd)
+    try:
+        return preferred(function)(x)
+    except UNSUPPORTED:
+        return other(function)(x)
+
+
+def jacobian(function: Callable[[Array], Tree], x: Array) -> Tree:
+    """Of a function with many results. Two reverse passes stand in for a missing forward mode."""
+    with contextlib.suppress(*UNSUPPORTED):
+        return jax.jacfwd(function)(x)
+    with contextlib.suppress(*UNSUPPORTED):
+        results, pullback = jax.vjp(function, x)
+        push = jax.vjp(pullback, results)[1]
+        return jax.vmap(lambda v: push((v,))[0], out_axes=-1)(jnp.eye(len(x), dtype=x.dtype))
+    return jax.jacrev(function)(x)
+
+
+def _push(gradient: Function, x: Array) -> Function:
+    return lambda direction: jax.jvp(gradient, (x,), (direction,))[1]
+
+
+def _pull(gradient: Function, x: Array) -> Function:
+    pullback = jax.vjp(gradient, x)[1]
+    return lambda direction: pullback(direction)[0]
+
+
+def _by_pairs(function: Pair, x: Array, width: int | None) -> tuple[Array, Array, Array]:
+    """Forward over forward mode, once for each element of the Hessian's lower triangle."""
+
+    def along(u: Array, v: Array) -> Array:
+        (values, slopes), (_, bends) = jax.jvp(lambda x: jax.jvp(function, (x,), (u,)), (x,), (v,))
+        return jnp.stack([values[0], slopes[0], bends[1]])
+
+    eye, (rows, columns) = np.eye(len(x), dtype=x.dtype), np.tril_indices(len(x))
+    place = np.zeros(eye.shape, np.int32)
+    place[rows, columns] = place[columns, rows] = range(len(rows))
+    found = _mapped(along, width, eye[rows], eye[columns])
+    picked = [0, *(3 * place.diagonal() + 1), *(3 * place.ravel() + 2)]
+    flat = found.ravel().at[np.array(picked, np.int32)].get(mode="promise_in_bounds")
+    return flat[0], flat[1 : 1 + len(x)], flat[1 + len(x) :].reshape(eye.shape)
+
+
+def _by_columns(
+    mode: Callable[[Function, Array], Function], function: Pair, x: Array, width: int | None
+) -> tuple[Array, Array, Array]:
+    """Either mode over reverse mode, once for each column of the Hessian."""
+    column = mode(jax.grad(lambda x: function(x)[1]), x)
+    hessian = _mapped(column, width, jnp.eye(len(x), dtype=x.dtype))
+    return *jax.value_and_grad(lambda x: function(x)[0])(x), (hessian + hessian.T) / 2
+
+
+def _mapped(
+    function: Callable[..., Array], width: int | None, *arrays: Array | np.ndarray
+) -> Array:
+    """A `vmap`, in equal groups of at most `width`, so that the function is compiled once."""
+    count = len(arrays[0])
+    if width is None or width >= count:
+        return jax.vmap(function)(*arrays)
+    groups = -(-count // width)
+    spare = -count % groups
+    grouped = [jnp.pad(a, ((0, spare), (0, 0))).reshape(groups, -1, a.shape[1]) for a in arrays]
+    return lax.map(lambda some: jax.vmap(function)(*some), grouped).reshape(count + spare, -1)[
+        :count
+    ]
+
+
+def _differenced(gradient: Function, x: Array) -> Array:
+    """Central differences of the exact gradient. The first round finds the steps for the second."""
+    fraction = jnp.finfo(x.dtype).eps ** 0.2  # of an error
+
+    def round_(steps: Array, _: None) -> tuple[Array, Array]:
+        shifts = jnp.diag((x + steps) - x)
+        ahead, behind = jnp.split(lax.map(gradient, jnp.concatenate([x + shifts, x - shifts])), 2)
+        hessian = (ahead - behind) / (2 * jnp.diag(shifts)[:, None])
+        wanted = lax.stop_gradient(fraction * lax.rsqrt(jnp.abs(jnp.diag(hessian))))
+        # Far from the maximum, an error can be larger than the scale on which W changes.
+        most = jnp.where(jnp.abs(x) > wanted, fraction * jnp.abs(x), wanted)
+        better = jnp.maximum(jnp.minimum(wanted, most), fraction**4 * jnp.abs(x))
+        return jnp.where(jnp.isfinite(wanted), better, jnp.maximum(steps, fraction**2)), hessian
+
+    first = lax.stop_gradient(fraction**1.5 * jnp.where(x == 0, 1, jnp.abs(x)))
+    hessian = lax.scan(round_, first, length=2)[1][-1]
+    return (hessian + hessian.T) / 2

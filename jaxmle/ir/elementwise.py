@@ -1,0 +1,81 @@
+"""Repeat a traced elementwise operation on arrays of another shape."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+
+from jaxmle.ir import compat
+from jaxmle.ir.program import Op, Shape, type_of
+from jaxmle.ir.vectorised import REPLACEMENTS
+from jaxmle.solver.arrays import Numeric
+
+Function = Callable[..., list[Numeric]]
+
+
+def on_shape(
+    op: Op, kinds: Sequence[jax.ShapeDtypeStruct], shape: Shape, vectorise: bool
+) -> Function:
+    """`op`, traced for arguments of these `kinds`, for arguments that broadcast to `shape`."""
+    if vectorise and op.name in REPLACEMENTS and all(kind.dtype == np.float64 for kind in kinds):
+        return lambda *arguments: [REPLACEMENTS[op.name](*arguments)]
+    if op.name == "broadcast_in_dim":
+        return lambda x: [jnp.broadcast_to(x, shape)]
+    body = compat.called_jaxpr(op.primitive, op.params)
+    if body is None:
+        return op.__call__
+
+    def repeat(
+        function: Function, kinds: Sequence[jax.ShapeDtypeStruct], arguments: Sequence[Numeric]
+    ) -> list[Numeric]:
+        arguments = [jnp.broadcast_to(a, shape) if a.ndim else a for a in arguments]
+        return _run(jax.make_jaxpr(function)(*kinds), arguments, shape, vectorise)
+
+    @jax.custom_jvp
+    def call(*arguments: Numeric) -> list[Numeric]:
+        return _run(body, [jnp.broadcast_to(a, shape) for a in arguments], shape, vectorise)
+
+    @functools.partial(call.defjvp, symbolic_zeros=True)
+    def rule(
+        primals: Sequence[Numeric], tangents: Sequence[Numeric]
+    ) -> tuple[list[Numeric], list[Numeric]]:
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+        def pushed(*both: Numeric) -> list[Numeric]:
+            def partial(*moved: Numeric) -> list[Numeric]:
+                changed = dict(zip(moving, moved, strict=True))
+                return op(*(changed.get(i, both[i]) for i in range(len(kinds))))
+
+            return jax.jvp(partial, [both[i] for i in moving], list(both[len(kinds) :]))[1]
+
+        both = [*primals, *(tangents[i] for i in moving)]
+        return call(*primals), repeat(pushed, [*kinds, *(kinds[i] for i in moving)], both)
+
+    return call
+
+
+def _run(
+    closed: core.ClosedJaxpr, arguments: Sequence[Numeric], shape: Shape, vectorise: bool
+) -> list[Numeric]:
+    values = dict(zip(closed.jaxpr.invars, arguments, strict=True))
+
+    def read(atom: core.Var | core.Literal) -> Numeric:
+        kind = type_of(atom)
+        return np.asarray(atom.val, kind.dtype) if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in closed.jaxpr.eqns:
+        op = Op(eqn.primitive, eqn.params, (), (), False)
+        inputs = list(map(read, eqn.invars))
+        if op.name == "jit" and (body := compat.called_jaxpr(op.primitive, op.params)):
+            results = _run(body, inputs, shape, vectorise)
+        else:
+            if op.name in ("select_n", "clamp", "add_any"):
+                inputs = list(jnp.broadcast_arrays(*inputs))
+            kinds = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in map(type_of, eqn.invars)]
+            results = on_shape(op, kinds, shape, vectorise)(*inputs)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [jnp.broadcast_to(read(atom), shape) for atom in closed.jaxpr.outvars]

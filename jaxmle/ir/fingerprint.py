@@ -1,0 +1,96 @@
+"""A key that is equal for two programs only if they surely compute the same.
+
+The text of a jaxpr is no such key: it hides nested constants, derivative rules and callbacks.
+Here constants are compared by value, and whatever is not understood by identity.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Hashable
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxmle.ir import compat
+from jaxmle.ir.program import Program
+from jaxmle.solver.arrays import Numeric
+
+
+def fingerprint(program: Program, derivatives: Callable[[], core.ClosedJaxpr]) -> Hashable:
+    """`derivatives` traces the derivatives, which is the only way to see into a user's own rule."""
+    reader = _Reader()
+    key = (
+        tuple((program.types[v].shape, program.types[v].dtype) for v in program.inputs),
+        tuple(program.inputs),
+        tuple((v, value.dtype, value.tobytes()) for v, value in program.literals.items()),
+        tuple(
+            (op.primitive, op.inputs, op.outputs, reader.params(op.params)) for op in program.ops
+        ),
+    )
+    return (key, reader.freeze(derivatives())) if reader.met_user_rule else key
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.met_user_rule = False
+
+    def params(self, params: compat.Params) -> Hashable:
+        if not params:
+            return ()
+        rule = None
+        if not compat.RULES.isdisjoint(params):
+            rule = compat.library_rule(params)
+            self.met_user_rule |= rule is None
+        return rule, tuple(
+            (name, self.freeze(value)) for name, value in params.items() if name not in compat.RULES
+        )
+
+    def freeze(self, value: object) -> Hashable:
+        if value is None or isinstance(value, int | str):
+            return value
+        if isinstance(value, core.ClosedJaxpr):
+            return self._jaxpr(value.jaxpr), tuple(map(self._array, value.consts))
+        if isinstance(value, core.Jaxpr):
+            return self._jaxpr(value)
+        if isinstance(value, tuple | list):
+            return type(value), tuple(map(self.freeze, value))
+        if isinstance(value, np.ndarray | jax.Array | float):
+            return self._array(value)
+        try:
+            hash(value)
+        except TypeError:
+            return object()
+        # An object that holds a function may be a derivative rule in a form that is new to us.
+        self.met_user_rule |= any(map(inspect.isfunction, getattr(value, "__dict__", {}).values()))
+        return value
+
+    def _array(self, value: Numeric) -> Hashable:
+        if isinstance(value, jax.core.Tracer):
+            return object()
+        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        array = np.asarray(value)
+        return array.shape, array.dtype, hashlib.blake2b(array.tobytes()).digest()
+
+    def _jaxpr(self, jaxpr: core.Jaxpr) -> Hashable:
+        numbers: dict[core.Var, int] = {}
+
+        def atom(variable: core.Var | core.Literal) -> Hashable:
+            if isinstance(variable, core.Literal):
+                return variable.aval, np.asarray(variable.val).tobytes()
+            return numbers.setdefault(variable, len(numbers))
+
+        return (
+            tuple((atom(v), v.aval) for v in (*jaxpr.constvars, *jaxpr.invars)),
+            tuple(
+                (
+                    e.primitive,
+                    tuple(map(atom, e.invars)),
+                    tuple(map(atom, e.outvars)),
+                    self.params(e.params),
+                )
+                for e in jaxpr.eqns
+            ),
+            tuple(map(atom, jaxpr.outvars)),
+        )

@@ -1,0 +1,158 @@
+"""Carry first and second derivatives forward through a program, one scalar parameter at a time.
+
+Each derivative is an array of its own, and those that are zero do not exist. So nothing has
+an axis of parameters, only the lower triangle is computed, and XLA can fuse the model, all
+its derivatives and their sums over the rows into one loop. JAX supplies the partial
+derivatives of each operation; this file applies the chain rule to them.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmle.ir.operations import LINEAR, REARRANGING, SUMS
+from jaxmle.ir.program import Op, Program, Values
+from jaxmle.ir.vectorised import is_vector_log
+from jaxmle.solver.arrays import Numeric
+
+Key = TypeVar("Key", bound=Hashable)
+First = dict[int, Numeric]
+Second = dict[tuple[int, int], Numeric]  # the larger index comes first
+
+
+class Jet(NamedTuple):
+    first: First
+    second: Second
+
+
+CONSTANT = Jet({}, {})
+
+
+def propagate(
+    program: Program,
+    known: Values,
+    seeds: dict[int, Jet],
+    active: Collection[int],
+    wanted: Sequence[int],
+) -> tuple[Values, dict[int, Jet]]:
+    """The values that `wanted` needs, and the jets of the `active` variables among them."""
+    values, jets = program.literals | known, dict(seeds)
+    for op in program.needed(wanted, known):
+        arguments = [values[v] for v in op.inputs]
+        results = op(*arguments)
+        values.update(zip(op.outputs, results, strict=True))
+        if any(v in active for v in op.outputs):
+            incoming = [jets.get(v, CONSTANT) for v in op.inputs]
+            if op.name in SUMS or op.name not in LINEAR:
+                jets[op.outputs[0]] = _elementwise(op, arguments, results[0], incoming)
+            else:
+                jets.update(zip(op.outputs, _linear(op, arguments, incoming), strict=True))
+    return values, jets
+
+
+def scaled(factor: Numeric, parts: dict[Key, Numeric]) -> dict[Key, Numeric]:
+    return {key: lax.mul(factor, part) for key, part in parts.items()}
+
+
+def added(groups: Iterable[dict[Key, Numeric]]) -> dict[Key, Numeric]:
+    sums: dict[Key, Numeric] = {}
+    for group in groups:
+        for key, part in group.items():
+            sums[key] = lax.add(sums[key], part) if key in sums else part
+    return sums
+
+
+def square(a: First, b: First) -> Second:
+    """a bᵀ, where that is symmetric because a is a multiple of b."""
+    return {(i, j): lax.mul(a[i], b[j]) for i in a for j in b if i >= j}
+
+
+def cross(a: First, b: First) -> Second:
+    """a bᵀ + b aᵀ."""
+    products = ((i, j, lax.mul(a[i], b[j])) for i in a for j in b)
+    return added({(max(i, j), min(i, j)): lax.add(p, p) if i == j else p} for i, j, p in products)
+
+
+def _elementwise(op: Op, arguments: list[Numeric], result: Numeric, incoming: list[Jet]) -> Jet:
+    if op.name in SUMS:
+        last = incoming[-1] if op.name == "add" else Jet(*(_negated(part) for part in incoming[-1]))
+        return Jet(*(added(parts) for parts in zip(*incoming[:-1], last, strict=True)))
+    if op.name == "mul":
+        (a, b), (da, db) = arguments, incoming
+        first = added([scaled(b, da.first), scaled(a, db.first)])
+        return Jet(
+            first, added([scaled(b, da.second), scaled(a, db.second), cross(da.first, db.first)])
+        )
+    # A quotient and a logarithm divide once, and never by a square, which would overflow first.
+    if op.name == "div":
+        (_, b), (da, db) = arguments, incoming
+        inverse, minus = 1 / b, lax.neg(result)
+        first = scaled(inverse, added([da.first, scaled(minus, db.first)]))
+        bend = cross(first, _negated(db.first))
+        return Jet(first, scaled(inverse, added([da.second, scaled(minus, db.second), bend])))
+    if op.name == "log" or is_vector_log(op):
+        inverse, (da,) = 1 / arguments[0], incoming
+        first = scaled(inverse, da.first)
+        return Jet(first, added([scaled(inverse, da.second), square(_negated(first), first)]))
+    return _chain(lambda *args: op(*args)[0], arguments, incoming)
+
+
+def _negated(parts: dict[Key, Numeric]) -> dict[Key, Numeric]:
+    return {key: lax.neg(part) for key, part in parts.items()}
+
+
+def _chain(function: Callable[..., Numeric], arguments: list[Numeric], incoming: list[Jet]) -> Jet:
+    moving = [position for position, jet in enumerate(incoming) if jet.first]
+    firsts, seconds = [], []
+    for a in moving:
+        for b in (b for b in moving if b <= a):
+            slope, bend = _partial(
+                lambda *args, a=a: _partial(function, a, *args)[1], b, *arguments
+            )
+            weighted = scaled(bend, incoming[a].first)
+            seconds.append((square if a == b else cross)(weighted, incoming[b].first))
+        firsts.append(scaled(slope, incoming[a].first))
+        seconds.append(scaled(slope, incoming[a].second))
+    return Jet(added(firsts), added(seconds))
+
+
+def _partial(
+    function: Callable[..., Numeric], position: int, *arguments: Numeric
+) -> tuple[Numeric, Numeric]:
+    """The value of an elementwise function, and its derivative in one argument."""
+
+    def along(argument: Numeric) -> Numeric:
+        return function(*arguments[:position], argument, *arguments[position + 1 :])
+
+    return jax.jvp(along, (arguments[position],), (lax.full_like(arguments[position], 1),))
+
+
+def _linear(op: Op, arguments: list[Numeric], incoming: list[Jet]) -> list[Jet]:
+    """An operation that is linear in its real arguments acts on each derivative as on the value."""
+    # What a gather gives for an index out of range is a constant, whose derivative is zero.
+    linear = op._replace(params={**op.params, "fill_value": 0}) if op.name == "gather" else op
+
+    def apply(parts: Sequence[Numeric]) -> list[Numeric]:
+        if op.name in REARRANGING and isinstance(parts[0], np.ndarray):
+            # Picking from a parameter array: most derivatives turn out to be zero.
+            array = np.broadcast_to(parts[0], np.shape(arguments[0]))
+            return [part if part.any() else None for part in REARRANGING[op.name](array, op.params)]
+        return linear(*map(_stand_in, arguments, parts))
+
+    jets = [Jet({}, {}) for _ in op.outputs]
+    for order, groups in enumerate(zip(*incoming, strict=True)):
+        for key in dict.fromkeys(key for group in groups for key in group):
+            for jet, part in zip(jets, apply([group.get(key) for group in groups]), strict=True):
+                if part is not None:
+                    jet[order][key] = part
+    return jets
+
+
+def _stand_in(argument: Numeric, part: Numeric) -> Numeric:
+    if part is not None:
+        return jnp.broadcast_to(part, np.shape(argument))
+    return lax.full_like(argument, 0) if argument.dtype.kind == "f" else argument

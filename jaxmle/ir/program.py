@@ -1,0 +1,176 @@
+"""A traced model as one flat list of operations, which can be inspected, compared and replayed."""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple, cast
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxmle.distributions.validity import TAG
+from jaxmle.ir import compat
+from jaxmle.solver.arrays import Numeric
+
+Shape = tuple[int, ...]
+Values = dict[int, Numeric]  # arrays, by the number of their variable
+
+
+def type_of(atom: core.Var | core.Literal) -> jax.core.ShapedArray:
+    return cast(jax.core.ShapedArray, atom.aval)
+
+
+class Op(NamedTuple):
+    primitive: core.Primitive
+    params: compat.Params
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    has_effects: bool
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    def __call__(self, *arguments: Numeric) -> list[Numeric]:
+        result = self.primitive.bind(*arguments, **self.primitive.get_bind_params(self.params))
+        return list(result) if self.primitive.multiple_results else [result]
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """Variables are numbered. Arrays that the model closed over are inputs, never part of it."""
+
+    types: list[jax.core.ShapedArray] = dataclasses.field(default_factory=list)
+    inputs: list[int] = dataclasses.field(default_factory=list)
+    literals: Values = dataclasses.field(default_factory=dict)
+    ops: list[Op] = dataclasses.field(default_factory=list)
+    producers: dict[int, Op] = dataclasses.field(default_factory=dict)
+    # Variables that are NaN if a condition of `validity.nan_unless` fails, with its cause.
+    checks: dict[int, str] = dataclasses.field(default_factory=dict)
+    # The operations that a rewrite has replaced, by the variable that stands for their result.
+    replaced: dict[int, Op] = dataclasses.field(default_factory=dict)
+
+    def as_written(self) -> "Program":
+        """The same program without the rewrites."""
+        ops = [self.replaced.get(op.outputs[0], op) if op.outputs else op for op in self.ops]
+        return dataclasses.replace(self, ops=ops, replaced={})
+
+    def shape(self, variable: int) -> tuple[int, ...]:
+        return self.types[variable].shape
+
+    def size(self, variable: int) -> int:
+        return math.prod(self.types[variable].shape)
+
+    def shapes(self, variables: Iterable[int]) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(self.shape(v), self.types[v].dtype) for v in variables]
+
+    def upstream(self, results: Iterable[int]) -> set[int]:
+        """The results, and every variable that one depends on."""
+        results = set(results)
+        return results.union(*(op.inputs for op in self.needed(results)))
+
+    def needed(self, wanted: Iterable[int], known: Collection[int] = ()) -> list[Op]:
+        """The operations that lead from the `known` variables to the `wanted` ones."""
+        missing, ops = {v for v in wanted if v not in known}, []
+        for op in reversed(self.ops):
+            if op.has_effects or not missing.isdisjoint(op.outputs):
+                ops.append(op)
+                missing.update(v for v in op.inputs if v not in known)
+        return ops[::-1]
+
+    def run(self, known: Values, wanted: Sequence[int]) -> list[Numeric]:
+        values = self.literals | known
+        for op in self.needed(wanted, known):
+            values.update(zip(op.outputs, op(*(values[v] for v in op.inputs)), strict=True))
+        return [values[v] for v in wanted]
+
+    def downstream(self, sources: Iterable[int]) -> set[int]:
+        """The sources, and every variable that depends on one."""
+        reached = set(sources)
+        for op in self.ops:
+            if not reached.isdisjoint(op.inputs):
+                reached.update(op.outputs)
+        return reached
+
+
+# Given a program so far and its next operation, a function to trace instead, and its inputs.
+Replacement = tuple[Callable[..., Numeric], tuple[int, ...]]
+Rewrite = Callable[[Program, Op], Replacement | None]
+
+
+class Builder:
+    """Copies jaxprs into a program, opening nested `jit`s."""
+
+    def __init__(self, rewrite: Rewrite | None = None, extending: Program | None = None) -> None:
+        self.program, self.rewrite = Program(), rewrite
+        if extending is not None:
+            self.program = Program(*map(copy.copy, vars(extending).values()))
+        self.constants: list[Numeric] = []  # the values of the inputs that were closed over
+
+    def new_variable(self, kind: Any) -> int:
+        self.program.types.append(kind)
+        return len(self.program.types) - 1
+
+    def new_input(self, kind: Any) -> int:
+        self.program.inputs.append(self.new_variable(kind))
+        return self.program.inputs[-1]
+
+    def apply(self, function: Callable[..., Any], inputs: Sequence[int]) -> list[int]:
+        """Append a function of some variables."""
+        return self.inline(jax.make_jaxpr(function)(*self.program.shapes(inputs)), inputs, False)
+
+    def inline(
+        self, closed: core.ClosedJaxpr, inputs: Sequence[int], rewrite: bool = True
+    ) -> list[int]:
+        """Append a jaxpr, and return the variables of its results."""
+        jaxpr = closed.jaxpr
+        numbers = dict(zip(jaxpr.invars, inputs, strict=True))
+        for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            numbers[variable] = self.new_input(variable.aval)
+            self.constants.append(value)
+
+        def read(atom: core.Var | core.Literal) -> int:
+            if not isinstance(atom, core.Literal):
+                return numbers[atom]
+            number = self.new_variable(atom.aval)
+            self.program.literals[number] = np.asarray(atom.val, self.program.types[number].dtype)
+            return number
+
+        for eqn in jaxpr.eqns:
+            op = Op(eqn.primitive, eqn.params, tuple(map(read, eqn.invars)), (), bool(eqn.effects))
+            numbers.update(
+                zip(eqn.outvars, self._add(op, [v.aval for v in eqn.outvars], rewrite), strict=True)
+            )
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _add(self, op: Op, kinds: Sequence[Any], rewrite: bool) -> Sequence[int]:
+        program, types = self.program, self.program.types
+        if op.name == "jit" and (body := compat.called_jaxpr(op.primitive, op.params)):
+            return self.inline(body, op.inputs, rewrite)
+        if op.name == "name" and op.params["name"].startswith(TAG):
+            program.checks[op.inputs[0]] = op.params["name"].removeprefix(TAG)
+            zero = self.new_variable(kinds[0])
+            program.literals[zero] = np.zeros((), kinds[0].dtype)
+            return [zero]
+        if op.name == "convert_element_type" and types[op.inputs[0]].dtype == kinds[0].dtype:
+            return op.inputs
+        op = op._replace(outputs=tuple(map(self.new_variable, kinds)))
+        if rewrite and self.rewrite and (replacement := self.rewrite(program, op)):
+            function, inputs = replacement
+            shapes = tuple((types[v].shape, types[v].dtype) for v in inputs)
+            (result,) = self.inline(_traced(function, shapes, jax.enable_x64.value), inputs, False)
+            program.replaced[result] = op._replace(outputs=(result,))
+            return [result]
+        program.ops.append(op)
+        program.producers.update(dict.fromkeys(op.outputs, op))
+        return op.outputs
+
+
+@functools.lru_cache(maxsize=256)
+def _traced(
+    function: Callable[..., Numeric], shapes: tuple[tuple[Shape, np.dtype], ...], x64: bool
+) -> core.ClosedJaxpr:
+    return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))

@@ -1,0 +1,99 @@
+"""Replace operations of a traced model that would make a NaN where none belongs.
+
+`0 * log(0)`, written out or as JAX's `xlogy`, makes W or its derivatives NaN at a Poisson mean
+of zero, and wherever a probability rounds to 0 or 1; it becomes its limit, zero. Under `vmap`,
+XLA's convolution lets a NaN in one fit reach its neighbours.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy import special
+
+from jaxmle.distributions.special import xlog1py, xlogy
+from jaxmle.ir import compat
+from jaxmle.ir.program import Op, Program, Replacement
+
+LONGEST_SUMMED = 16  # elements of a kernel
+
+
+def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | None:
+    """What to trace in place of `op`, if anything. The parameters are the first inputs."""
+    if op.primitive.multiple_results and (safer := _safer_xlogy(program, op)):
+        return safer, op.inputs
+    if op.name == "conv_general_dilated":
+        return functools.partial(_convolution, op), op.inputs
+    if op.name != "mul":
+        return None
+    for factor, other in (op.inputs, op.inputs[::-1]):
+        logarithm = program.producers.get(other)
+        if (
+            logarithm
+            and logarithm.name in ("log", "log1p")
+            and _are_counts(program, factor)
+            and other in program.downstream(program.inputs[:parameter_count])
+        ):
+            return (xlogy if logarithm.name == "log" else xlog1py), (factor, *logarithm.inputs)
+    return None
+
+
+def _safer_xlogy(program: Program, op: Op) -> Callable[[Array, Array], Array] | None:
+    """The replacement, if `op` is JAX's `xlogy` or `xlog1py`."""
+    kinds = tuple(program.types[v] for v in op.inputs)
+    if len(kinds) != 2 or len(op.outputs) != 1 or not all(map(_is_number, kinds)):
+        return None
+    # They are recognised by comparison with a trace of the public functions.
+    rule = compat.library_rule(op.params)
+    text = rule or str(jax.make_jaxpr(op.__call__)(*kinds))
+    for function, safer in (special.xlogy, _scipy_xlogy), (special.xlog1py, _scipy_xlog1py):
+        if text in _descriptions(function, kinds):
+            return safer
+    return None
+
+
+def _is_number(kind: jax.core.ShapedArray) -> bool:
+    return getattr(kind.dtype, "kind", "") in ("i", "u", "f")
+
+
+@functools.lru_cache(maxsize=64)
+def _descriptions(
+    function: Callable[..., Array], kinds: tuple[jax.core.ShapedArray, ...]
+) -> list[str | None]:
+    closed = jax.make_jaxpr(function)(*kinds)
+    return [str(closed), *(compat.library_rule(eqn.params) for eqn in closed.jaxpr.eqns)]
+
+
+def _convolution(op: Op, signal: Array, kernel: Array) -> Array:
+    params, size = op.params, kernel.shape[-1]
+    steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
+    plain = steps == (1, 1, 1) and params["dimension_numbers"] == ((0, 1, 2),) * 3
+    if plain and kernel.size == size <= LONGEST_SUMMED:
+        # A short one is also much faster as a sum of shifted copies.
+        ((before, after),), zero = params["padding"], jnp.zeros((), signal.dtype)
+        padded = lax.pad(signal, zero, [(0, 0, 0), (0, 0, 0), (before, after, 0)])
+        count = padded.shape[-1] - size + 1
+        return functools.reduce(
+            jnp.add, (padded[..., i : i + count] * kernel[0, 0, i] for i in range(size))
+        )
+    finite = [jnp.isfinite(array) for array in (signal, kernel)]
+    (result,) = op(jnp.where(finite[0], signal, 0), jnp.where(finite[1], kernel, 0))
+    (tainted,) = op((~finite[0]).astype(signal.dtype), jnp.ones_like(kernel))
+    return result + jnp.where((tainted != 0) | ~finite[1].all(), jnp.nan, 0)
+
+
+def _are_counts(program: Program, variable: int) -> bool:
+    """Whether it could be: a real array, and not one number that scales a whole sum."""
+    kind = program.types[variable]
+    return kind.shape != () and kind.dtype.kind == "f"
+
+
+# SciPy's functions are zero at x = 0 even outside the domain of the logarithm.
+def _scipy_xlogy(x: Array, y: Array) -> Array:
+    return xlogy(x, jnp.where((x == 0) & ((y < 0) | (y == jnp.inf)), 1, y))
+
+
+def _scipy_xlog1py(x: Array, y: Array) -> Array:
+    return x * jnp.log1p(jnp.where((x == 0) & ((y <= -1) | (y == jnp.inf)), 0, y))

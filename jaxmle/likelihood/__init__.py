@@ -1,1 +1,0 @@
-"""Bind and check a model, its data and its parameters; give W and its derivatives."""

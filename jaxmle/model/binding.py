@@ -1,0 +1,243 @@
+"""Match a model's arguments, by name, to data and parameters."""
+
+import difflib
+import inspect
+import numbers
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmle.model.data import Each, column_names, numeric
+from jaxmle.solver.arrays import Numeric
+
+Model = Callable[..., Any]
+
+# These travel as data, under names that no argument has.
+WEIGHTS, FREQUENCIES = FACTORS = "(weights)", "(frequencies)"
+
+
+class Entry(NamedTuple):
+    """One array of an argument."""
+
+    label: str  # "x", or "net['w']" inside a pytree
+    value: Numeric
+    per_fit: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """As one fit sees it."""
+        return tuple(self.value.shape[self.per_fit :])
+
+
+class Skeleton(NamedTuple):
+    """The structure of a pytree that also holds functions or flags, as a network may."""
+
+    structure: Any
+    others: tuple[tuple[int, Any], ...]  # those leaves, with their positions
+
+    @property
+    def num_leaves(self) -> int:
+        return self.structure.num_leaves - len(self.others)
+
+    def unflatten(self, arrays: Iterable[Any]) -> Any:
+        leaves = list(arrays)
+        for position, leaf in self.others:
+            leaves.insert(position, leaf)
+        return self.structure.unflatten(leaves)
+
+
+def arrays_of(tree: Any) -> list[Any]:
+    """The leaves of an argument, without those that its `Skeleton` holds."""
+    return [leaf for leaf in jax.tree.leaves(tree) if not _is_inert(leaf)]
+
+
+def _is_inert(leaf: Any) -> bool:
+    return callable(leaf) or isinstance(leaf, bool)
+
+
+class Argument(NamedTuple):
+    name: str
+    structure: Any  # a PyTreeDef or a Skeleton
+    entries: tuple[Entry, ...]
+
+
+class Signature:
+    """The names that a function takes, and how to call it by them."""
+
+    def __init__(self, function: Model, role: str = "model") -> None:
+        if not callable(function):
+            raise TypeError(f"The {role} must be a function; got {type(function).__name__}.")
+        self.function, self.role = function, role
+        declared = inspect.signature(function).parameters.values()
+        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in declared)
+        self.named = {
+            p.name: p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        }
+
+    def ordered(self, names: Collection[Any]) -> list[str]:
+        """Those of `names` that it takes: in its own order, then the rest sorted."""
+        rest = [n for n in names if isinstance(n, str) and n not in self.named]
+        rest = rest if self.takes_all else [name for name in FACTORS if name in rest]
+        return [name for name in self.named if name in names] + sorted(rest)
+
+    def require(self, supplied: Collection[Any], sources: str) -> None:
+        for name, parameter in self.named.items():
+            if parameter.default is parameter.empty and name not in supplied:
+                spare = [n for n in supplied if n not in self.named]
+                raise ValueError(
+                    f"The {self.role}'s argument {name!r} is not in "
+                    f"{sources}.{suggestion(name, spare, 'Is {} meant for it?')}"
+                )
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+        keywords = {name: value for name, value in arguments.items() if name not in FACTORS}
+        positional = [
+            keywords.pop(name, p.default)
+            for name, p in self.named.items()
+            if p.kind is p.POSITIONAL_ONLY
+        ]
+        return self.function(*positional, **keywords)
+
+
+def bind(
+    model: Signature, data: Any, start: Mapping[str, Any], fixed: Mapping[str, Any]
+) -> tuple[list[Argument], list[Argument]]:
+    """The parameters and the data that the model reads, each in the order of its signature."""
+    columns = column_names(data)
+    for source, given in (("start", start), ("fixed", fixed)):
+        for name in given:
+            if name not in model.ordered([name]):
+                unbound = [n for n in model.named if n not in columns]
+                raise ValueError(
+                    f"`{source}` has {name!r}, which is not an argument of the model."
+                    + (suggestion(name, unbound) or f" Its arguments are {', '.join(model.named)}.")
+                )
+            refuse_twice(name, columns, source)
+    model.require([*columns, *start, *fixed], "`data`, `start` or `fixed`")
+    parameters = [
+        parameter(name, fixed[name], "fixed")
+        if name in fixed
+        else parameter(name, start[name], "start")
+        for name in model.ordered({*start, *fixed})
+    ]
+    return parameters, [column(name, data[name]) for name in model.ordered(columns)]
+
+
+def refuse_twice(name: str, others: Collection[Any], source: str) -> None:
+    if name in others:
+        raise ValueError(
+            f"{name!r} is in both `data` and `{source}`; remove or rename one of them."
+        )
+
+
+def parameter(name: str, value: Any, source: str) -> Argument:
+    """A list of numbers is one array; tuples, dicts and other pytrees keep their structure."""
+    argument = _flatten(name, value, source, _is_array_of_parameters)
+    for entry in argument.entries:
+        if entry.value.dtype.kind == "c":
+            raise TypeError(
+                f"`{source}` for {entry.label!r} is complex; fit its two parts as real parameters."
+            )
+    return argument
+
+
+def column(name: str, value: Any) -> Argument:
+    argument = _flatten(name, value, "data", lambda node: not isinstance(node, dict | Each))
+    for entry in argument.entries:
+        if 0 in entry.shape:
+            raise ValueError(
+                f"`data` entry {entry.label!r} is empty (shape {entry.value.shape}); there is "
+                "nothing to fit."
+            )
+    return argument
+
+
+def mapping(value: Any, source: str) -> dict[Any, Any]:
+    """`start`, `fixed` or `bounds` as a dict."""
+    if value is None:
+        return {}
+    if not hasattr(value, "keys"):
+        raise TypeError(
+            f"`{source}` must be a dict keyed by the model's argument names; got "
+            f"{type(value).__name__}."
+        )
+    return dict(value)
+
+
+def updated_columns(model: Signature, known: Collection[str], data: Any) -> list[str]:
+    """The names in new `data` that the model reads. It already has the `known` ones.
+
+    A likely misspelling is refused, because it would keep old data in silence.
+    """
+    given = [] if data is None else column_names(data)
+    read = model.ordered(given)
+    kept = [name for name in known if name not in read]
+    for name in (name for name in given if name not in read):
+        hint = suggestion(name, kept, cutoff=0.75)
+        if hint or not read:
+            raise ValueError(
+                f"`data` has {name!r}, which the model does not read."
+                + (hint or suggestion(name, kept))
+            )
+    return read
+
+
+def with_factors(
+    data: Any, weights: Any, frequencies: Any, kept: Mapping[str, Any] | None = None
+) -> Any:
+    """The data, with `weights` and `frequencies` among its entries. Those win over the `kept`."""
+    factors = dict(kept or {}) | {
+        name: dict(value) if isinstance(value, Mapping) else value
+        for name, value in ((WEIGHTS, weights), (FREQUENCIES, frequencies))
+        if value is not None
+    }
+    return {name: data[name] for name in column_names(data)} | factors if factors else data
+
+
+def suggestion(
+    name: Any, candidates: Iterable[Any], template: str = "Did you mean {}?", cutoff: float = 0.5
+) -> str:
+    """A sentence that offers the nearest candidate, if one is near."""
+    by_lowercase = {str(candidate).lower(): candidate for candidate in candidates}
+    close = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=cutoff)
+    return " " + template.format(repr(by_lowercase[close[0]])) if close else ""
+
+
+def _is_array_of_parameters(node: Any) -> bool:
+    if isinstance(node, list):
+        return all(
+            _is_array_of_parameters(item) if isinstance(item, list)
+            else isinstance(item, numbers.Number) or getattr(item, "shape", None) == ()
+            for item in node
+        )  # fmt: skip
+    return False
+
+
+def _flatten(name: str, value: Any, source: str, is_leaf: Callable[[Any], bool]) -> Argument:
+    def expand(node: Any) -> Any:
+        if isinstance(node, Each):
+            return jax.tree.map(Each, node.values, is_leaf=is_leaf)
+        return node
+
+    if value is None:
+        raise TypeError(f"`{source}` entry {name!r} is None; it must hold numbers.")
+    value = jax.tree.map(expand, value, is_leaf=is_leaf)
+    leaves, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf)
+    entries, others = [], []
+    for position, (path, leaf) in enumerate(leaves):
+        if path and source != "data" and _is_inert(leaf):
+            others.append((position, leaf))
+            continue
+        label, per_fit = name + jax.tree_util.keystr(path), isinstance(leaf, Each)
+        array = numeric(leaf.values if per_fit else leaf, f"`{source}` entry {label!r}")
+        if per_fit and np.ndim(array) == 0:
+            raise ValueError(
+                f"jm.each needs one value per fit, but `{source}` entry {label!r} is a single "
+                "number."
+            )
+        entries.append(Entry(label, array, per_fit))
+    return Argument(
+        name, Skeleton(structure, tuple(others)) if others else structure, tuple(entries)
+    )

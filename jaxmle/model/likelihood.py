@@ -1,0 +1,168 @@
+"""A traced model with its free parameters chosen, and all that follows without any data."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxmle.distributions import Distribution, Poisson
+from jaxmle.ir import analysis
+from jaxmle.ir.operations import FACTORISING, uses
+from jaxmle.model.binding import FACTORS, FREQUENCIES, WEIGHTS
+from jaxmle.model.parameters import Layout
+from jaxmle.model.terms import Term
+from jaxmle.model.tracing import Form, TracedModel
+from jaxmle.solver.arrays import Numeric, array_module
+
+
+class Likelihood:
+    def __init__(self, traced: TracedModel, free: tuple[Sequence[int], ...]) -> None:
+        self.traced, self.program, self.terms = traced, traced.program, traced.terms
+        program = self.program
+        self.layout = Layout(traced.parameters, traced.slots[: len(free)], free)
+        self.rows = [term.rows for term in self.terms]
+        self.sources = [v for v, some in zip(program.inputs, free, strict=False) if len(some)]
+        self.repeated = any(slot.name == FREQUENCIES for slot in traced.slots)
+        self.weighted = any(slot.name == WEIGHTS for slot in traced.slots)
+        self.moving = program.downstream(self.sources)  # what depends on a free parameter
+        self.largest = max([1, *map(program.size, self.moving & program.upstream(self.rows))])
+
+        active = analysis.active_variables(program, self.sources, differentiated(self.terms))
+        self.suits_jets = analysis.suits_jets(program, active, self.layout.size)
+        # Fisher scoring steadies the early steps of a mean. With a free scale it does harm:
+        # while the scale is far off, its gains hide wild steps of the other parameters.
+        self.fisher_scoring = (
+            max(len(active.intersection(differentiated([t])) - {t.rows}) for t in self.terms) == 1
+        )
+
+    @functools.cached_property
+    def work(self) -> float:
+        """Roughly how many elements one evaluation of W computes."""
+        ops = self.program.needed(self.rows)
+        return analysis.work(self.program, (op for op in ops if self.moving & set(op.outputs)))
+
+    @functools.cached_property
+    def indexed_lengths(self) -> dict[int, int]:
+        """For each input that is used as an index, the shortest axis that it indexes."""
+        return {
+            i: min(lengths)
+            for i, slot in enumerate(self.traced.slots)
+            if slot.form == Form.NATIVE and slot.dtype.kind == "i"
+            if (lengths := analysis.indexed_lengths(self.program, self.program.inputs[i]))
+        }
+
+    @functools.cached_property
+    def families_of_inputs(self) -> dict[int, list[type[Distribution]]]:
+        """For each input that is observed as it stands, the families that it is drawn from."""
+        found: dict[int, list[type[Distribution]]] = {}
+        for term in self.terms:
+            variable = term.value if term.family else analysis.counts_of(self.program, term.rows)
+            if variable in self.program.inputs:
+                family = type(term.distribution(term.parameters)) if term.family else Poisson
+                found.setdefault(self.program.inputs.index(variable), []).append(family)
+        return found
+
+    def weight_unit(self, inputs: Sequence[Numeric], per_fit: Sequence[bool]) -> Numeric:
+        """Σw²/Σ|w| for each fit. W over this is a log-likelihood of about the right strength."""
+        squares = total = 0
+        for term in self.terms:
+            if term.factor is None:
+                continue
+            rank, reached = len(self.program.shape(term.rows)), self.program.upstream([term.factor])
+            given: dict[str, Numeric] = {WEIGHTS: 1.0, FREQUENCIES: 1.0}
+            for i, slot in enumerate(self.traced.slots):
+                if slot.name in FACTORS and self.program.inputs[i] in reached:
+                    array = array_module(inputs[i]).asarray(inputs[i], slot.dtype)
+                    array = array if per_fit[i] else array[None]
+                    given[slot.name] = array.reshape(array.shape + (1,) * (rank + 1 - array.ndim))
+            sizes, axes = abs(given[WEIGHTS]) * given[FREQUENCIES], tuple(range(1, rank + 1))
+            squares += term.observations * (sizes * abs(given[WEIGHTS])).mean(axes)
+            total += term.observations * sizes.mean(axes)
+        with np.errstate(invalid="ignore"):
+            return squares / total
+
+    @functools.cached_property
+    def factorises(self) -> bool:
+        return any(uses(op, FACTORISING) for op in self.traced.program.ops)
+
+    @functools.cached_property
+    def convolves(self) -> bool:
+        return any(uses(op, ["conv_general_dilated"]) for op in self.traced.program.ops)
+
+    @functools.cached_property
+    def even(self) -> np.ndarray:
+        """The free scalars whose sign W ignores."""
+        program, flags = self.traced.program, np.zeros(self.layout.size, bool)
+        for variable, (slot, _, span) in zip(program.inputs, self.layout.spans(), strict=False):
+            flags[span] = slot.shape == () and analysis.is_even(program, variable, self.rows)
+        return flags
+
+    @functools.cached_property
+    def has_even(self) -> bool:
+        return bool(self.even.any())
+
+    @functools.cached_property
+    def must_be_complete(self) -> list[int]:
+        """The positions of the data inputs in which any NaN reaches W."""
+        program = self.traced.program
+        used = program.upstream(self.rows)
+        return [
+            i
+            for i, slot in list(enumerate(self.traced.slots))[len(self.layout.slots) :]
+            if slot.dtype.kind == "f"
+            and program.inputs[i] in used
+            and not analysis.may_skip_missing(program, program.inputs[i])
+        ]
+
+    def given(self, variables: Sequence[int]) -> set[int]:
+        """The data and the closed-over arrays that some variables depend on."""
+        inputs, slots = self.program.inputs, self.traced.slots
+        factors = {v for v, slot in zip(inputs, slots, strict=False) if slot.name in FACTORS}
+        return self.program.upstream(variables) & set(inputs[len(self.layout.slots) :]) - factors
+
+    def is_constraint(self, term: Term) -> bool:
+        """Whether a term is outside knowledge of some parameters, and not a sample of rows."""
+        if term.factor is not None or not term.observations:
+            return False
+        reached = self.program.upstream([term.rows])
+        inputs = zip(self.program.inputs, self.layout.free, strict=False)
+        scalars = max(sum(len(free) for v, free in inputs if v in reached), 1)
+        lengths = [max(self.program.shape(v), default=1) for v in self.given([term.rows])]
+        if term.family is not None:
+            return term.observations <= scalars
+        return max(lengths, default=1) <= scalars
+
+    def has_rows(self, term: Term) -> bool:
+        return bool(term.observations) and not self.is_constraint(term)
+
+    def input_of(self, variable: int | None) -> int | None:
+        """The position of the input that a term's `frequency` was spread from."""
+        reached = set() if variable is None else self.program.upstream([variable])
+        return next((i for i, v in enumerate(self.program.inputs) if v in reached), None)
+
+    def hides_rows(self, term: Term) -> bool:
+        """Whether a term is one number that the model made from many observations."""
+        return term.family is None and term.observations == 1 and not self.is_constraint(term)
+
+    @functools.cached_property
+    def observations(self) -> np.float64:
+        """NaN if the model hides their number. Frequencies are not counted in."""
+        hidden = any(map(self.hides_rows, self.terms))
+        return np.float64(math.nan if hidden else sum(term.observations for term in self.terms))
+
+    @functools.cached_property
+    def only_compared(self) -> list[int]:
+        """Those of `must_be_complete` whose NaNs might not make W NaN."""
+        program = self.traced.program
+        return [
+            i
+            for i in self.must_be_complete
+            if not analysis.spreads_nan(program, program.inputs[i], self.rows)
+        ]
+
+
+def differentiated(terms: Sequence[Term]) -> list[int]:
+    """The variables whose derivatives the Hessian and the expected information are made of."""
+    slopes = [v for term in terms for _, *pair in term.information for v in pair]
+    return [term.rows for term in terms] + slopes

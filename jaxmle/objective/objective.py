@@ -1,0 +1,248 @@
+"""W, its score and its curvature for one set of data, as functions of the flat vector."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmle.distributions import Distribution
+from jaxmle.ir import derivatives, jets
+from jaxmle.ir.program import Values
+from jaxmle.ir.row_blocks import Part
+from jaxmle.model.terms import Term
+from jaxmle.objective.plan import INVALID, Plan
+from jaxmle.solver.arrays import Tree
+from jaxmle.solver.linalg import LARGEST_UNROLLED, total
+from jaxmle.solver.records import QuadraticModel
+
+WORKING_ELEMENTS = 2**23  # in one array of derivatives from JAX's own transforms
+OVERLAP = -2  # the key, among the values of a block, of how many rows the previous block also had
+
+Point = Callable[[Array], Array]
+Choice = Callable[[Term], bool]
+
+
+def _every(term: Term) -> bool:
+    return True
+
+
+class Objective:
+    """`prepared` is what `Plan.prepare` made of the data."""
+
+    def __init__(self, plan: Plan, prepared: Values) -> None:
+        self.plan, self.likelihood, self.prepared = plan, plan.likelihood, prepared
+
+    def evaluate(self, x: Array, variables: Sequence[int], block: Values | None = None) -> Values:
+        """Some variables of the program, and all that was known before."""
+        known = self._known(x) | (block or {})
+        return known | dict(zip(variables, self.plan.program.run(known, variables), strict=True))
+
+    def observed(self, x: Array, term: Term) -> tuple[Array, Distribution]:
+        """What a term from `observe` was given."""
+        assert term.value is not None
+        values = self.evaluate(x, [term.value, *term.parameters])
+        return values[term.value], term.distribution([values[v] for v in term.parameters])
+
+    def value(self, x: Array) -> Array:
+        return self._checked(self.total(lambda part, block: self._value(part, block, x)[0]))
+
+    def value_grad_hessian(self, x: Array, exact: Array | bool = True) -> QuadraticModel:
+        """Where `exact` is false, terms with a closed form give their expected information."""
+        if not self.plan.jets:
+            return self._by_transforms(lambda z: z, x, exact, _every)
+        sums = self.total(lambda part, block: self._by_jets(part, block, x, exact))
+        return QuadraticModel(self._checked(sums[0]), sums[1], -sums[2])
+
+    def expand_along(
+        self, x: Array, basis: Array, exact: Array | bool = True, chosen: Choice = _every
+    ) -> QuadraticModel:
+        """`value_grad_hessian` of z -> W(x + basis @ z) at z = 0, for the chosen terms."""
+        origin = jnp.zeros(basis.shape[1], x.dtype)
+        return self._by_transforms(lambda z: _moved(x, basis, z), origin, exact, chosen)
+
+    def _by_transforms(
+        self, point: Point, z: Array, exact: Array | bool, chosen: Choice
+    ) -> QuadraticModel:
+        def expand(part: Part[Term], block: Values) -> tuple[Array, Array, Array]:
+            elements = self.likelihood.largest * (part.block or 1) // (part.length or 1)
+            return derivatives.expansion(
+                lambda z: self._value(part, block, point(z), exact),
+                z,
+                self.plan.forward,
+                max(1, WORKING_ELEMENTS // max(elements, len(z))),
+            )
+
+        value, score, hessian = self.total(expand, chosen)
+        return QuadraticModel(self._checked(value), score, -hessian)
+
+    def total(
+        self, function: Callable[[Part[Term], Values], Tree], chosen: Choice = _every
+    ) -> Tree:
+        """The sum, over all blocks of the chosen terms, of a function that returns arrays."""
+        names = {(term.name, term.observations) for term in self.likelihood.terms if chosen(term)}
+        parts = [
+            part._replace(terms=[t for t in part.terms if (t.name, t.observations) in names])
+            for part in self.plan.parts
+        ]
+        sums = [self._over_blocks(part, function) for part in parts if part.terms]
+        return functools.reduce(_add, sums)
+
+    def _over_blocks(
+        self, part: Part[Term], function: Callable[[Part[Term], Values], Tree]
+    ) -> Tree:
+        if not part.block:
+            return function(part, {})
+
+        @jax.jit
+        def one(first: Array) -> Tree:
+            # The last block reaches back, so that all have one size.
+            start = jnp.minimum(first, part.length - part.block)
+            block = {
+                variable: lax.dynamic_slice_in_dim(
+                    self.prepared[whole], start, part.block, axis, allow_negative_indices=False
+                )
+                for variable, (whole, axis) in part.cuts.items()
+            }
+            if part.length % part.block:
+                block[OVERLAP] = first - start
+            return function(part, block)
+
+        firsts = np.arange(0, part.length, part.block, dtype=jax.dtypes.canonicalize_dtype(int))
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, firsts[0]))
+        return lax.scan(lambda sums, first: (_add(sums, one(first)), None), zeros, firsts)[0]
+
+    def _known(self, x: Array) -> Values:
+        likelihood = self.likelihood
+        variables = likelihood.program.inputs[: len(likelihood.layout.slots)]
+        arrays = likelihood.layout.unpack(x, [self.prepared.get(v) for v in variables])
+        return self.prepared | dict(zip(variables, arrays, strict=True))
+
+    def _checked(self, value: Array) -> Array:
+        invalid = self.prepared.get(INVALID)
+        return value if invalid is None else value + invalid
+
+    def _value(
+        self, part: Part[Term], block: Values, x: Array, exact: Array | bool = True
+    ) -> tuple[Array, Array]:
+        """W, and a function whose Hessian is W's, or if not `exact` minus the information."""
+        terms = [t._replace(information=()) if exact is True else t for t in part.terms]
+        values = self.evaluate(x, [v for term in terms for v in term.summed_variables()], block)
+
+        def summed(exact: Array | bool) -> Array:
+            arrays = (counted(part, t, values, [_stand_in(t, values, exact)])[0] for t in terms)
+            return functools.reduce(jnp.add, map(jnp.sum, arrays))
+
+        value = summed(True)
+        return value, summed(exact) if any(term.information for term in terms) else value
+
+    def _by_jets(
+        self, part: Part[Term], block: Values, x: Array, exact: Array | bool
+    ) -> tuple[Array, Array, Array]:
+        likelihood, size, seeds = self.likelihood, len(x), {}
+        for variable, (slot, free, span) in zip(
+            likelihood.program.inputs, likelihood.layout.spans(), strict=False
+        ):
+            units = (np.eye(1, math.prod(slot.shape), k, x.dtype).reshape(slot.shape) for k in free)
+            seeds[variable] = jets.Jet(dict(enumerate(units, span.start)), {})
+        terms = [t._replace(information=()) if exact is True else t for t in part.terms]
+        wanted = [v for term in terms for v in term.summed_variables()]
+        values, found = jets.propagate(
+            self.plan.program, self._known(x) | block, seeds, self.plan.active, wanted
+        )
+        sums = jets.added(_sum_rows(part, term, values, found, exact) for term in terms)
+        zero = jnp.zeros((), x.dtype)
+        hessian = [sums.get((max(i, j), min(i, j)), zero) for i in range(size) for j in range(size)]
+        score = [sums.get(i, zero) for i in range(size)]
+        return sums["value"], jnp.stack(score), jnp.stack(hessian).reshape(size, size)
+
+
+def counted(part: Part[Term], term: Term, values: Values, arrays: list[Array]) -> list[Array]:
+    """Arrays shaped like the rows, times the rows' factors. A factor of zero hides anything."""
+    if term.factor is not None:
+        factor = values[term.factor]
+        arrays = [jnp.where(factor == 0, 0, factor * array) for array in arrays]
+    if OVERLAP in values:
+        shape = arrays[0].shape
+        seen = values[OVERLAP].astype(np.int32) * (shape[0] // part.block)
+        fresh = lax.broadcasted_iota(np.int32, shape, 0) >= seen
+        arrays = [jnp.where(fresh, array, 0) for array in arrays]
+    return arrays
+
+
+def _moved(x: Array, basis: Array, z: Array) -> Array:
+    """x + basis @ z. Written out, a small product fuses with what follows, and compiles sooner."""
+    if len(z) > LARGEST_UNROLLED:
+        return x + basis @ z
+    return x + total(basis.T * z[:, None])
+
+
+def _add(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(jnp.add, a, b)
+
+
+def _sum_rows(
+    part: Part[Term], term: Term, values: Values, found: dict[int, jets.Jet], exact: Array | bool
+) -> dict[Hashable, Array]:
+    """One term's value and derivatives, summed over its rows in a single loop."""
+    rows = jnp.asarray(values[term.rows])
+    first, second = found.get(term.rows, jets.CONSTANT)
+    if term.information:
+        expected = jets.added(
+            jets.square(jets.scaled(-values[weight], slopes), slopes)
+            for weight, variable in term.information
+            for slopes in [found.get(variable, jets.CONSTANT).first]
+        )
+        second = {
+            key: jnp.where(exact, second.get(key, 0), expected.get(key, 0))
+            for key in second | expected
+        }
+    summands = {"value": rows} | first | second
+    arrays = counted(
+        part, term, values, [jnp.broadcast_to(a, rows.shape) for a in summands.values()]
+    )
+    return dict(zip(summands, _sum_together(arrays), strict=True))
+
+
+@jax.custom_jvp
+def _sum_together(arrays: list[Array]) -> list[Array]:
+    zeros = [np.zeros((), array.dtype) for array in arrays]
+    return lax.reduce(arrays, zeros, lambda a, b: list(map(lax.add, a, b)), range(arrays[0].ndim))
+
+
+@_sum_together.defjvp
+def _sum_apart(
+    primals: tuple[list[Array]], tangents: tuple[list[Array]]
+) -> tuple[list[Array], list[Array]]:
+    # JAX cannot transpose a joint reduction.
+    return _sum_together(*primals), list(map(jnp.sum, *tangents))
+
+
+def _stand_in(term: Term, values: Values, exact: Array | bool) -> Array:
+    rows = jnp.asarray(values[term.rows])
+    if exact is True or not term.information:
+        return rows
+    bowl = sum(
+        lax.stop_gradient(values[weight]) * (values[v] - lax.stop_gradient(values[v])) ** 2
+        for weight, v in term.information
+    )
+    return jnp.where(exact, rows, -0.5 * bowl)
+
+
+def is_differenced(plan: Plan) -> bool:
+    """Whether the curvature comes from differences, for want of a second derivative."""
+    likelihood, found = plan.likelihood, list[bool]()
+
+    def attempt(inputs: list[Array], x: Array) -> None:
+        value = Objective(plan, plan.prepare(inputs)).value
+        found.append(
+            derivatives.exact_expansion(lambda x: (value(x),) * 2, x, forward=False) is None
+        )
+
+    if not likelihood.suits_jets:
+        inputs = likelihood.program.shapes(likelihood.program.inputs)
+        jax.eval_shape(attempt, inputs, np.zeros(likelihood.layout.size))
+    return any(found)

@@ -1,0 +1,73 @@
+"""The solver's tolerances, each with its reason.
+
+Distances are counted in standard errors and heights in W, so that none depends on units.
+"""
+
+import numpy as np
+
+from jaxmle.solver.arrays import Numeric, array_module
+
+# The relative error allowed in a variance; the values themselves come out far more accurate.
+# A batch stops a step sooner, and float32 cannot do better than this.
+SINGLE_ACCURACY, BATCH_ACCURACY, FLOAT32_ACCURACY = 1e-9, 1e-7, 1e-3
+# One ascent is cut off here, so that other attempts get a share of the steps.
+STEPS_PER_ASCENT = 1000
+# Two values of W that differ by less are the same height for any statistical purpose.
+SAME_HEIGHT = 1e-6
+# A maximum is located only while adjacent floating-point numbers are closer than this, in errors.
+COARSEST_RESOLUTION = 0.1
+# A coordinate that is this many times its start, with an error larger still, has diverged.
+DIVERGED_GROWTH = 1e4
+
+
+def epsilon(like: Numeric) -> float:
+    return float(np.finfo(like.dtype).eps)
+
+
+def spacing(x: Numeric, x0: Numeric) -> Numeric:
+    """The smallest change of `x` that counts. Far below its start, a coordinate is just zero."""
+    eps = epsilon(x)
+    return eps * array_module(x).maximum(abs(x), eps * abs(x0))
+
+
+def squared_resolutions(x: Numeric, x0: Numeric, curvatures: Numeric) -> Numeric:
+    """The square of each coordinate's `spacing`, in errors, given the curvature's diagonal.
+
+    The root of their sum is the *resolution*. No Newton decrement can be expected to fall below
+    it, and W is uncertain by about as much.
+    """
+    return (array_module(x).sqrt(abs(curvatures)) * spacing(x, x0)) ** 2
+
+
+def noise(value: Numeric, resolution: Numeric) -> Numeric:
+    """A difference of two values of W that is smaller than this is rounding."""
+    from_x = array_module(value).minimum(resolution, COARSEST_RESOLUTION)
+    return 16 * epsilon(value) * abs(value) + 2 * from_x
+
+
+def small_decrement(resolution: Numeric) -> Numeric:
+    """The Newton decrement at which a point is stationary: one more step squares it to √ε."""
+    return array_module(resolution).maximum(epsilon(resolution) ** 0.25, 4 * resolution)
+
+
+def near_overflow(x: Numeric, x0: Numeric) -> Numeric:
+    """Whether a coordinate has run so far that its square is about to overflow."""
+    limit = float(np.finfo(x.dtype).max) ** 0.4
+    return abs(x) > limit * array_module(x).maximum(abs(x0), 1)
+
+
+def diverged(x: Numeric, x0: Numeric, variance: Numeric) -> Numeric:
+    """Whether the derivatives at `x` may be rounding noise that only looks like a maximum."""
+    return (abs(x) > DIVERGED_GROWTH * magnitude(x0, x0)) & ~(variance < x * x)
+
+
+def magnitude(x: Numeric, x0: Numeric) -> Numeric:
+    """A positive scale for each coordinate, where there is no curvature to give one."""
+    xp = array_module(x)
+    larger = xp.maximum(abs(x), abs(x0))
+    return xp.where(larger > 0, larger, 1)
+
+
+def generic_weights(count: int, dtype: np.dtype) -> np.ndarray:
+    """Numbers near one in no simple ratio, so that no symmetry cancels a sum weighted by them."""
+    return (0.5 + (np.arange(1, count + 1) * (np.sqrt(5) - 1) / 2) % 1).astype(dtype)
