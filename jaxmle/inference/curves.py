@@ -6,22 +6,17 @@ import numpy as np
 
 from jaxmle.display.data_plots import Line, Points
 from jaxmle.inference.prediction import FittedTerm
-from jaxmle.ir import rowwise
 
 CURVE_POINTS = 200
 
 
 def regression(fitted: FittedTerm) -> Points:
     mean, error, scatter = map(np.ravel, fitted.predict())
-    likelihood = fitted.problem.likelihood
-    program = likelihood.program
-    moving = likelihood.moving.intersection(_centre(fitted))
-    columns = _columns(fitted, list(moving))
-    column = columns[0] if len(columns) == 1 else -1
-    plain = column in fitted.labels and program.shape(column) == mean.shape
-    if plain:
-        position = program.inputs.index(column)
-        name, x = fitted.labels[column], np.asarray(fitted.problem.inputs[position])
+    structure, inputs = fitted.problem.likelihood.structure, fitted.problem.inputs
+    columns = structure.covariates(fitted.term)
+    only = columns[0] if [column.shape for column in columns] == [mean.shape] else None
+    if only and only.label:
+        name, x = only.label, np.asarray(inputs[only.position])
     elif columns:  # with several covariates there is no one curve
         name, x = f"expected {fitted.label}", mean
     else:
@@ -29,9 +24,9 @@ def regression(fitted: FittedTerm) -> Points:
 
     order = np.argsort(x)
     line = Line(x[order], mean[order], error[order], scatter[order])
-    if plain and _follows(fitted, _centre(fitted), column):
-        before, after = fitted.problem.inputs[:position], fitted.problem.inputs[position + 1 :]
-        with_scatter = _follows(fitted, list(fitted.term.parameters), column)
+    if only and only.label and structure.is_curve_in(fitted.term, only, with_scatter=False):
+        before, after = inputs[: only.position], inputs[only.position + 1 :]
+        with_scatter = structure.is_curve_in(fitted.term, only, with_scatter=True)
         line = _on_fine_grid(
             x, lambda at: fitted.predict(inputs=(*before, at, *after)), with_scatter
         )
@@ -49,28 +44,6 @@ def with_both_errors(fitted: FittedTerm) -> Points:
     x_error = np.ravel(distribution.x_error)
     y_error = np.ravel(distribution.y_error)
     return Points("x", "y", x, y, x_error, y_error, np.sign(up) * np.hypot(across, up), line)
-
-
-def _centre(fitted: FittedTerm) -> list[int]:
-    """The variables that the centre of each row depends on."""
-    term = fitted.term
-    loc = getattr(term.distribution(term.parameters), "loc", None)
-    return [loc] if isinstance(loc, int) else list(term.parameters)
-
-
-def _columns(fitted: FittedTerm, variables: list[int]) -> list[int]:
-    """The data with one element per row that some variables depend on."""
-    likelihood, rows = fitted.problem.likelihood, fitted.value.shape[:1]
-    return sorted(v for v in likelihood.given(variables) if likelihood.program.shape(v)[:1] == rows)
-
-
-def _follows(fitted: FittedTerm, variables: list[int], column: int) -> bool:
-    """Whether each row of the variables depends on that row of the column, and on no other data."""
-    program = fitted.problem.likelihood.traced.program
-    if program.types[column].dtype.kind != "f" or _columns(fitted, variables) != [column]:
-        return False
-    reached = program.downstream([column]).intersection(variables)
-    return all(rowwise.is_rowwise_in(program, variable, [column]) for variable in reached)
 
 
 def _on_fine_grid(x: np.ndarray, predict: Any, with_scatter: bool) -> Line:

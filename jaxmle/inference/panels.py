@@ -29,7 +29,7 @@ def draw(problem: Problem, solution: Solution, axes: Any) -> Any:
         term
         for term in likelihood.terms
         if term.value is not None
-        and term.observations + len(likelihood.program.shape(term.value)) > 1
+        and term.observations + len(likelihood.structure.shape_of_values(term)) > 1
     ]
     if not terms:
         checks.require_distributions(likelihood, "plot()")

@@ -27,9 +27,8 @@ class FittedTerm:
         self.index = likelihood.terms.index(term)
         self.value, leaves, self.factor = evaluate.call(problem, _Leaves(self.index), self.x)
         self.distribution: Any = term.distribution(list(map(jnp.asarray, leaves)))
-        named = zip(likelihood.program.inputs, likelihood.traced.slots, strict=False)
-        self.labels = {variable: slot.label for variable, slot in named}
-        self.label = self.labels.get(term.value or -1, "value")
+        column = likelihood.structure.observed_column(term)
+        self.label = (column and column.label) or "value"
 
     def predict(self, *at: Any, inputs: Any = None) -> Any:
         """Each row's centre, its error and the scatter, for the fit's own inputs or for others."""

@@ -10,20 +10,19 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxmle.distributions.discrete import Multinomial, draw_poisson
+from jaxmle.distributions.discrete import draw_poisson
 from jaxmle.engine import evaluate, precision
 from jaxmle.engine.build import update_problem
 from jaxmle.engine.derive import Terms, derive_problem
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.solve import solve_from
 from jaxmle.inference.profiler import has_height
-from jaxmle.model import checks
 from jaxmle.model.binding import FREQUENCIES
 from jaxmle.model.data import Each, column_names
 from jaxmle.model.likelihood import Likelihood
+from jaxmle.model.structure import CannotReplace
 from jaxmle.model.terms import Observed, Term
 from jaxmle.model.tracing import follows_its_argument
-from jaxmle.model.weighting import describe
 from jaxmle.objective.objective import Objective
 from jaxmle.solver.records import Bounds, SolverOptions
 from jaxmle.solver.solution import Solution
@@ -37,7 +36,7 @@ Simulate = Callable[[Array, dict[str, Any]], Any]
 
 class CannotSimulate(ValueError):
     def __str__(self) -> str:
-        return f"{self.args[0]} Pass {SIMULATE}."
+        return f"{self.args[0]} Otherwise pass {SIMULATE}."
 
 
 def chunks(problem: Problem, count: Any, seed: Any) -> list[np.ndarray]:
@@ -53,8 +52,7 @@ def chunks(problem: Problem, count: Any, seed: Any) -> list[np.ndarray]:
     if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**32:
         raise ValueError(f"`seed` must be a whole number from 0 to 2**32 - 1; got {seed!r}.")
     seeds = np.column_stack([np.full(int(count), seed), np.arange(int(count))]).astype(np.uint32)
-    program, terms = problem.likelihood.program, problem.likelihood.terms
-    size = sum(program.size(term.rows if term.value is None else term.value) for term in terms)
+    size = sum(map(problem.likelihood.structure.size_of_values, problem.likelihood.terms))
     return np.array_split(seeds, min(math.ceil(int(count) * size / MOST_ELEMENTS), int(count)))
 
 
@@ -69,7 +67,10 @@ def toy_problems(
             data = _simulated(problem, simulate, truth, seeds)
             yield update_problem(problem._replace(settings=settings), truth, data, None, None)
         return
-    _check_replaceable(problem.likelihood)
+    try:
+        problem.likelihood.structure.require_replaceable("Simulation")
+    except CannotReplace as error:
+        raise CannotSimulate(str(error)) from None
     draw = _Draw(
         tuple(_capacity(problem, truth, term) for term in observed_terms(problem.likelihood))
     )
@@ -82,7 +83,7 @@ def toy_problems(
 
 
 def observed_terms(likelihood: Likelihood) -> list[Term]:
-    return [term for term in likelihood.terms if term.value is not None]
+    return likelihood.structure.observed_terms
 
 
 def maximised(toys: Problem, start: np.ndarray, pinned: Any = False, attempts: int = 1) -> Solution:
@@ -98,31 +99,6 @@ def drops(free: Solution, held: Sequence[Solution]) -> np.ndarray:
     """How far each of the `held` fits is below the `free` one; NaN where either failed."""
     known = [has_height(free) & has_height(one) for one in held]
     return np.where(known, [free.loglik - one.loglik for one in held], np.nan)
-
-
-def _check_replaceable(likelihood: Likelihood) -> None:
-    checks.require_distributions(likelihood, "Simulation", f"; or pass {SIMULATE}")
-    if likelihood.repeated or likelihood.weighted:
-        raise CannotSimulate("Rows with `weights` or `frequencies` cannot be simulated.")
-    terms = observed_terms(likelihood)
-    shaping = likelihood.given([v for term in terms for v in _shaping(term)])
-    for term in terms:
-        assert term.value is not None
-        if likelihood.given([term.value]) & shaping or term.value in likelihood.moving:
-            raise CannotSimulate(
-                f"The observed values of {describe(term)} also feed a distribution, as in an "
-                "autoregression, or depend on a parameter, so replacing them would not simulate "
-                "the model."
-            )
-
-
-def _shaping(term: Term) -> list[int]:
-    """The variables of a term's distribution.
-
-    A multinomial's total may well come from its counts.
-    """
-    variables = term.distribution(term.parameters)
-    return list(term.parameters[isinstance(variables, Multinomial) :])
 
 
 def _capacity(problem: Problem, truth: np.ndarray, term: Term) -> int | None:

@@ -11,6 +11,7 @@ from jaxmle.ir import analysis
 from jaxmle.ir.operations import FACTORISING, uses
 from jaxmle.model.binding import FACTORS, FREQUENCIES, WEIGHTS
 from jaxmle.model.parameters import Layout
+from jaxmle.model.structure import Structure
 from jaxmle.model.terms import Term
 from jaxmle.model.tracing import Form, TracedModel
 from jaxmle.solver.arrays import Numeric, array_module
@@ -35,6 +36,11 @@ class Likelihood:
         self.fisher_scoring = (
             max(len(active.intersection(differentiated([t])) - {t.rows}) for t in self.terms) == 1
         )
+
+    @functools.cached_property
+    def structure(self) -> Structure:
+        """The model's samples and constraints, and all else that inference asks about it."""
+        return Structure(self.traced, self.moving)
 
     @functools.cached_property
     def work(self) -> float:

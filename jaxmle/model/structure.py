@@ -1,0 +1,161 @@
+"""What a model's terms are to a statistician: samples of independent units, and constraints.
+
+Inference asks its questions about a model here, and never reads the traced program itself.
+"""
+
+import functools
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from jaxmle.distributions.discrete import Multinomial
+from jaxmle.ir import rowwise
+from jaxmle.model.binding import FACTORS
+from jaxmle.model.terms import Term
+from jaxmle.model.tracing import TracedModel
+from jaxmle.model.weighting import describe
+
+
+class CannotReplace(ValueError):
+    """New draws in place of the observed values would not be a simulation of the model."""
+
+
+class Column(NamedTuple):
+    """An array that a model reads: an entry of the data, or one that it closes over."""
+
+    position: int  # among the inputs of a problem
+    label: str | None  # None if it is closed over
+    shape: tuple[int, ...]
+
+
+class Structure:
+    """The answers for one traced model. Each is worked out when it is first asked for.
+
+    Args:
+        traced: The model.
+        moving: The variables that depend on a free parameter.
+    """
+
+    def __init__(self, traced: TracedModel, moving: Collection[int]) -> None:
+        self._traced, self._program, self._moving = traced, traced.program, set(moving)
+        self._parameters = sum(structure.num_leaves for _, structure in traced.parameters)
+        self.terms = traced.terms
+
+    @functools.cached_property
+    def observed_terms(self) -> list[Term]:
+        """The terms that came from `observe`."""
+        return [term for term in self.terms if term.value is not None]
+
+    def shape_of_rows(self, term: Term) -> tuple[int, ...]:
+        """The shape of a term's log-densities."""
+        return self._program.shape(term.rows)
+
+    def shape_of_values(self, term: Term) -> tuple[int, ...]:
+        """The shape of what `observe` was given, or of the log-densities of a bare term."""
+        return self._program.shape(term.rows if term.value is None else term.value)
+
+    def size_of_values(self, term: Term) -> int:
+        """The number of elements in `shape_of_values`."""
+        return math.prod(self.shape_of_values(term))
+
+    def depends_on_free(self, term: Term, *fields: str) -> bool:
+        """Whether a free parameter reaches these fields of a term's distribution, or any field."""
+        distribution = term.distribution(term.parameters)
+        variables = [getattr(distribution, field) for field in fields] or term.parameters
+        return not self._moving.isdisjoint(variables)
+
+    def position_of_frequencies(self, term: Term) -> int | None:
+        """Where a term's `frequencies` are among the inputs of a problem, if it has any."""
+        reached = set() if term.frequency is None else self._program.upstream([term.frequency])
+        return next((i for i, v in enumerate(self._program.inputs) if v in reached), None)
+
+    @functools.cached_property
+    def columns(self) -> dict[int, Column]:
+        """The data and the closed-over arrays, without weights and frequencies, by variable."""
+        slots, found = self._traced.slots, {}
+        for i, variable in list(enumerate(self._program.inputs))[self._parameters :]:
+            if i >= len(slots) or slots[i].name not in FACTORS:
+                label = slots[i].label if i < len(slots) else None
+                found[variable] = Column(i, label, self._program.shape(variable))
+        return found
+
+    def observed_column(self, term: Term) -> Column | None:
+        """The column that a term observes as it stands, if there is one."""
+        return None if term.value is None else self.columns.get(term.value)
+
+    def covariates(self, term: Term) -> list[Column]:
+        """The columns with an element for each row on which the fitted centre of a term depends."""
+        variables = self._moving.intersection(self._centre(term))
+        return [self.columns[v] for v in self._per_row(term, variables)]
+
+    def is_curve_in(self, term: Term, column: Column, with_scatter: bool) -> bool:
+        """Whether each row's centre, and its scatter, is one function of that row of a column."""
+        program, source = self._program, self._program.inputs[column.position]
+        variables = term.parameters if with_scatter else self._centre(term)
+        if program.types[source].dtype.kind != "f" or self._per_row(term, variables) != [source]:
+            return False
+        reached = program.downstream([source]).intersection(variables)
+        return all(rowwise.is_rowwise_in(program, variable, [source]) for variable in reached)
+
+    def is_constraint(self, term: Term) -> bool:
+        """Whether a term is outside knowledge of some parameters, and not a sample."""
+        if term.factor is not None or not term.observations:
+            return False
+        return term.observations == 1 and not any(
+            self._program.shape(v) for v in self._read_by([term.rows])
+        )
+
+    def require_replaceable(self, need: str) -> None:
+        """Refuse unless new draws in place of the observed values would simulate the model.
+
+        That is what toys and Asimov data assume.
+
+        Args:
+            need: What asks, as the subject of a sentence: "upper_limit()".
+
+        Raises:
+            CannotReplace: With the cause, and what to write instead.
+        """
+        for term in self.terms:
+            if term.family is None and term.observations:
+                raise CannotReplace(
+                    f"{need} needs to know the distribution, but {describe(term)} is a bare "
+                    "log-density. Return jm.observe(y, distribution), with one of "
+                    "jaxmle.distributions."
+                )
+        if any(term.factor is not None for term in self.terms):
+            raise CannotReplace(
+                f"{need} cannot use `weights` or `frequencies`: such rows cannot be simulated."
+            )
+        shaping = self._read_by(v for term in self.observed_terms for v in _shaping(term))
+        for term in self.observed_terms:
+            assert term.value is not None
+            if term.value in self._moving:
+                raise CannotReplace(
+                    f"{need} replaces the observed values, but those of {describe(term)} depend "
+                    "on a parameter. Observe what was measured: write jm.observe(0.0, "
+                    "Normal(a, 1)) in place of jm.observe(a, Normal(0, 1))."
+                )
+            if self._read_by([term.value]) & shaping:
+                raise CannotReplace(
+                    f"{need} replaces the observed values, but those of {describe(term)} also "
+                    "feed a distribution, as in an autoregression, so that would not simulate "
+                    "the model."
+                )
+
+    def _read_by(self, variables: Iterable[int]) -> set[int]:
+        """The columns that some variables depend on."""
+        return self._program.upstream(variables).intersection(self.columns)
+
+    def _per_row(self, term: Term, variables: Iterable[int]) -> list[int]:
+        length = self.shape_of_values(term)[:1]
+        return sorted(v for v in self._read_by(variables) if self._program.shape(v)[:1] == length)
+
+    def _centre(self, term: Term) -> Sequence[int]:
+        loc = getattr(term.distribution(term.parameters), "loc", None)
+        return [loc] if isinstance(loc, int) else term.parameters
+
+
+def _shaping(term: Term) -> Sequence[int]:
+    """The variables of a term's distribution. A multinomial's total may come from its counts."""
+    return term.parameters[isinstance(term.distribution(term.parameters), Multinomial) :]
