@@ -12,6 +12,7 @@ from jaxmle.distributions.discrete import (
     Poisson,
 )
 from jaxmle.distributions.extremes import GEV, GeneralizedPareto
+from jaxmle.distributions.foreign import Foreign
 from jaxmle.distributions.histograms import Binned, Template
 from jaxmle.distributions.multivariate import MultivariateNormal
 from jaxmle.distributions.peaks import CrystalBall, Voigt
@@ -30,6 +31,7 @@ __all__ = [
     "Distribution",
     "Exponential",
     "Extended",
+    "Foreign",
     "Gamma",
     "GeneralizedPareto",
     "Laplace",

@@ -10,24 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from jaxmle.distributions import inversion
-from jaxmle.distributions.special import log1mexp
+from jaxmle.distributions.inputs import as_float
+from jaxmle.distributions.promotion import promote_members
+from jaxmle.distributions.special import Tails, between, penalty
 
 Shape = tuple[int, ...]
-Tails = tuple[Array, Array]  # the logarithms of P(X ≤ x) and of P(X > x)
+Ends = tuple[Array | float, Array | float, Array | float]
 
 
-def as_float(value: Any) -> Array:
-    """An array in the working precision, whatever its type was."""
-    if not isinstance(value, jax.Array | list | tuple):
-        value = np.asarray(value, float)
-    return jnp.asarray(value, float)
-
-
-def penalty(condition: Any, amount: float) -> Array:
-    """`amount` where the condition holds, else zero. Adding it leaves derivatives finite."""
-    return jnp.where(condition, amount, 0.0)
+def fanned_out(place: Array, centre: Array | float, width: Array | float) -> Array:
+    """From places in 0 to 1, values that crowd at `centre` and reach 1,500 widths from it."""
+    return centre + width * jnp.sinh(16 * (place - 0.5))
 
 
 class Distribution(abc.ABC):
@@ -36,58 +32,73 @@ class Distribution(abc.ABC):
     Invalid parameters give NaN, and impossible values a log-density of -inf.
     """
 
-    parameters: ClassVar[tuple[str, ...]]
+    parameters: ClassVar[tuple[str, ...]]  # the attributes that hold arrays or distributions
     # The range of the values that any member of the family can take, and its name in errors.
     support: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
     outside_support: ClassVar[str] = "values outside the support"
+    # What to add to the refusal of a value in that range whose log-density is -inf.
+    impossible_advice: ClassVar[str] = ""
     has_fixed_size: ClassVar[bool] = True  # false if the number of values is random too
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node_class(cls)
+        promote_members(cls)
 
     @abc.abstractmethod
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         """The log-density of each value, constants included."""
 
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: ArrayLike) -> Array:
         """P(X ≤ value)."""
         return jnp.exp(self.log_cdf(value))
 
-    def log_cdf(self, value: Any) -> Array:
+    def log_cdf(self, value: ArrayLike) -> Array:
         """log P(X ≤ value), accurate far into both tails."""
-        return self.log_tails(as_float(value))[0]
+        return self.real().log_tails(as_float(value))[0]
 
-    def log_sf(self, value: Any) -> Array:
+    def log_sf(self, value: ArrayLike) -> Array:
         """log P(X > value), accurate far into both tails."""
-        return self.log_tails(as_float(value))[1]
+        return self.real().log_tails(as_float(value))[1]
 
-    def quantile(self, probability: Any) -> Array:
+    def quantile(self, probability: ArrayLike) -> Array:
         """The least value whose `cdf` reaches the probability."""
         probability = as_float(probability)
-        return self.invert(jnp.log(probability), jnp.log1p(-probability))
+        return self.real().invert(jnp.log(probability), jnp.log1p(-probability))
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Random values: `shape` of them for each element of the parameters."""
-        leading = (shape,) if isinstance(shape, int) else tuple(shape)
+        leading = tuple(np.atleast_1d(shape).tolist())
         return self.draw(key, leading + self.batch_shape + self.event_shape)
 
     @property
     def mean(self) -> Array:
+        """The expected value."""
         return self.expectation(lambda x: x)
 
     @property
     def variance(self) -> Array:
+        """The expected squared distance from the mean; of each coordinate, for vectors."""
         mean = self.mean
         return self.expectation(lambda x: (x - mean) ** 2)
 
     # What follows is for the fitter, for combinators, and for families to override.
 
+    def as_value(self, value: ArrayLike) -> Array:
+        """Observed values as the array that the other methods take."""
+        return as_float(value)
+
+    def real(self) -> Self:
+        """Itself, where only real values make sense. A complex distribution refuses."""
+        return self
+
     @property
     def discrete(self) -> bool:
+        """Whether its values are whole numbers, and `log_prob` is that of a probability."""
         return False
 
     @property
     def batch_shape(self) -> Shape:
+        """The shape over which the parameters differ from value to value."""
         children = [getattr(self, name) for name in self.parameters]
         leaves = jax.tree.leaves(children, is_leaf=lambda node: isinstance(node, Distribution))
         return jnp.broadcast_shapes(
@@ -96,6 +107,7 @@ class Distribution(abc.ABC):
 
     @property
     def event_shape(self) -> Shape:
+        """The shape of one value."""
         return ()
 
     def log_prob_parts(self, value: Array) -> tuple[Array, Array | None]:
@@ -103,6 +115,7 @@ class Distribution(abc.ABC):
         return self.log_prob(value), None
 
     def log_tails(self, value: Array) -> Tails:
+        """`log_cdf` and `log_sf` together."""
         raise ValueError(f"{type(self).__name__} has no cdf.")
 
     def log_mass(self, low: Array, high: Array) -> Array:
@@ -129,7 +142,17 @@ class Distribution(abc.ABC):
         frozen = lax.stop_gradient(self)
         shape = jnp.broadcast_shapes(log_below.shape, self.batch_shape)
         found = inversion.bisect(frozen.log_tails, log_below, log_above, shape)
-        return jnp.round(found) if self.discrete else found
+        if self.discrete:
+            return jnp.round(found)
+        return inversion.with_derivatives(found, self.log_tails, log_below, log_above)
+
+    def landmarks(self, place: Array) -> list[Array]:
+        """Paths through the values that matter, for a search of the density.
+
+        Each gives one value for a `place` from 0 to 1, which has the shape of one value. It moves
+        slowly where the density changes fast, and is in the bulk at 1/2.
+        """
+        return [fanned_out(place, 0.0, width) for width in (1e-3, 1.0, 1e3)]
 
     def draw(self, key: Array, shape: Shape) -> Array:
         """An array of this whole shape."""
@@ -141,6 +164,7 @@ class Distribution(abc.ABC):
         return self.draw(key, self.full_shape(value))
 
     def full_shape(self, value: Array) -> Shape:
+        """The shape of `value`, broadcast against the parameters."""
         return jnp.broadcast_shapes(value.shape, self.batch_shape + self.event_shape)
 
     def information(self, value: Array) -> list[tuple[Array, Array]]:
@@ -157,6 +181,7 @@ class Distribution(abc.ABC):
         return values, weights * jnp.exp(log_prob - lax.stop_gradient(log_prob))
 
     def expectation(self, function: Callable[[Array], Array]) -> Array:
+        """The mean of a function of the values."""
         values, weights = self.nodes()
         results = function(values)
         return jnp.sum(
@@ -187,12 +212,7 @@ class Distribution(abc.ABC):
         return f"{type(self).__name__}({arguments})"
 
 
-def between(low: Tails, high: Tails) -> Array:
-    """The log-probability between two values, from whichever side loses fewer digits."""
-    from_below = low[0] < low[1]
-    more = jnp.where(from_below, high[0], low[1])
-    less = jnp.where(from_below, low[0], high[1])
-    return more + log1mexp(less - jnp.where(more == -np.inf, 0, more))
+promote_members(Distribution)
 
 
 class Family(Distribution):
@@ -203,21 +223,31 @@ class Family(Distribution):
 
     positive: ClassVar[tuple[str, ...]] = ()  # the parameters that must be
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         return _log_prob(self, as_float(value))
 
     def log_tails(self, value: Array) -> Tails:
         return _log_tails(self, value)
 
     @property
-    def valid(self) -> Any:
-        return functools.reduce(operator.and_, [getattr(self, n) > 0 for n in self.positive], True)
+    def valid(self) -> Array:
+        """Whether the parameters are allowed."""
+        return functools.reduce(operator.and_, [getattr(self, n) > 0 for n in self.positive])
 
     @property
-    def ends(self) -> tuple[Any, Any, Any]:
+    def ends(self) -> Ends:
         """The lowest value, one inside, and the highest."""
         low, high = self.support
         return low, 0.5 if low == 0 else 0.0, high
+
+    def landmarks(self, place: Array) -> list[Array]:
+        low, _, high = self.ends
+        path = jnp.clip(fanned_out(place, *self._bulk()), low, high)
+        return [jnp.round(path) if self.discrete else path]
+
+    def _bulk(self) -> tuple[Array, Array]:
+        """A centre and a width, both finite."""
+        return self.mean, jnp.sqrt(self.variance)
 
     @abc.abstractmethod
     def _log_density(self, x: Array) -> Array: ...
@@ -225,15 +255,15 @@ class Family(Distribution):
     @abc.abstractmethod
     def _tails(self, x: Array) -> Tails: ...
 
-    def _set(self, *values: Any) -> None:
+    def _set(self, *values: ArrayLike) -> None:
         vars(self).update(zip(self.parameters, map(as_float, values), strict=True))
 
 
 @jax.jit
 def _log_prob(family: Family, x: Array) -> Array:
     (low, inside, high) = family.ends
-    invalid = penalty(~jnp.asarray(family.valid), np.nan)
-    if family.support == (-np.inf, np.inf) and low is family.support[0]:
+    invalid = penalty(~family.valid, np.nan)
+    if isinstance(low, float) and isinstance(high, float) and (low, high) == (-np.inf, np.inf):
         return family._log_density(x) + invalid
     outside = (x < low) | (x > high) | (x == np.inf)
     return family._log_density(jnp.where(outside, inside, x)) + (
@@ -244,7 +274,7 @@ def _log_prob(family: Family, x: Array) -> Array:
 @jax.jit
 def _log_tails(family: Family, x: Array) -> Tails:
     (low, inside, high) = family.ends
-    invalid = penalty(~jnp.asarray(family.valid), np.nan)
+    invalid = penalty(~family.valid, np.nan)
     x = jnp.floor(x) if family.discrete else x
     under, over = (x < low if family.discrete else x <= low), x >= high
     below, above = family._tails(jnp.where(under | over, inside, x))

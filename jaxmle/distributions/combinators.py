@@ -1,31 +1,35 @@
 """Distributions made of others. They nest."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
-from jaxmle.distributions.base import Distribution, Shape, Tails, as_float, between, penalty
-from jaxmle.distributions.multivariate import as_distribution
-from jaxmle.distributions.special import both_tails, log_weighted_sum
+from jaxmle.distributions.base import Distribution, Shape
+from jaxmle.distributions.inputs import as_float
+from jaxmle.distributions.multivariate import DistributionLike, as_distribution
+from jaxmle.distributions.negativity import nan_if_negative
+from jaxmle.distributions.special import Tails, between, from_smaller, log_weighted_sum, penalty
 
 
-def split(amounts: Any) -> tuple[Array, ...]:
+def split(amounts: ArrayLike) -> tuple[Array, ...]:
     """One array for each component, from a list or from the last axis of an array."""
     if isinstance(amounts, tuple | list):
         return tuple(map(as_float, amounts))
     return tuple(jnp.unstack(jnp.atleast_1d(as_float(amounts)), axis=-1))
 
 
-def added(arrays: Any) -> Array:
+def added(arrays: Iterable[Array]) -> Array:
+    """Their sum, without the needless first term of Python's `sum`."""
     return functools.reduce(jnp.add, arrays)
 
 
-def _inner(given: Any, outer: str) -> Distribution:
+def _inner(given: DistributionLike, outer: str) -> Distribution:
     distribution = as_distribution(given)
     if not distribution.has_fixed_size:
         raise TypeError(f"{outer} cannot hold an Extended; put the {outer} inside the Extended.")
@@ -39,7 +43,9 @@ class Sum(Distribution):
     amounts: tuple[Array, ...]
     components: tuple[Distribution, ...]
 
-    def _combine(self, amounts: Sequence[Array], components: Sequence[Any], word: str) -> None:
+    def _combine(
+        self, amounts: Sequence[Array], components: Sequence[DistributionLike], word: str
+    ) -> None:
         name = type(self).__name__
         if not isinstance(components, tuple | list) or len(amounts) != len(components):
             raise ValueError(
@@ -51,15 +57,18 @@ class Sum(Distribution):
 
     @property
     def total(self) -> Array:
+        """The sum of the weights or yields."""
         return added(self.amounts)
 
     @property
     def shares(self) -> list[Array]:
+        """Each component's part of the total."""
         inverse = 1 / self.total + penalty(~self.valid, np.nan)
         return [amount * inverse for amount in self.amounts]
 
     @property
     def valid(self) -> Array:
+        """Whether the weights or yields are allowed."""
         return self.total > 0
 
     @property
@@ -88,7 +97,10 @@ class Sum(Distribution):
     def log_tails(self, value: Array) -> Tails:
         belows, aboves = zip(*(part.log_tails(value) for part in self.components), strict=True)
         below, above = (log_weighted_sum(self.shares, logs) for logs in (belows, aboves))
-        return both_tails(jnp.where(below < above, below, above), below < above)
+        return from_smaller(below, above)
+
+    def landmarks(self, place: Array) -> list[Array]:
+        return [path for part in self.components for path in part.landmarks(place)]
 
     def bin_masses(self, edges: Sequence[Array]) -> Array:
         pairs = zip(self.shares, self.components, strict=True)
@@ -127,10 +139,13 @@ class Sum(Distribution):
 class Mixture(Sum):
     """Each value comes from one of the `components`, with chances in proportion to `weights`.
 
-    With one weight too few, the last component takes what the others leave of 1.
+    Args:
+        weights: None may be negative. With one too few, the last component takes what the others
+            leave of 1.
+        components: A list of distributions.
     """
 
-    def __init__(self, weights: Any, components: Sequence[Any]) -> None:
+    def __init__(self, weights: ArrayLike, components: Sequence[DistributionLike]) -> None:
         amounts = split(weights)
         if isinstance(components, tuple | list) and len(amounts) == len(components) - 1:
             amounts += (1 - added(amounts),)
@@ -140,7 +155,7 @@ class Mixture(Sum):
     def valid(self) -> Array:
         return functools.reduce(jnp.logical_and, [a >= 0 for a in self.amounts], self.total > 0)
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         return log_weighted_sum(
             self.shares, [part.log_prob(as_float(value)) for part in self.components]
         )
@@ -149,21 +164,29 @@ class Mixture(Sum):
 class Extended(Sum):
     """A sample whose size is Poisson too: on average `yields[i]` values from `components[i]`.
 
-    W is Σ log(Σ yield × density) - Σ yield. A yield may be negative while the sums are positive.
+    W is Σ log(Σ yield × density) - Σ yield. A yield may be negative, but a fit is not `ok` if that
+    makes the density negative anywhere, whether or not a value lies there.
+
+    Args:
+        yields: One number for each component.
+        components: A list of distributions.
     """
 
     has_fixed_size = False
 
-    def __init__(self, yields: Any, components: Sequence[Any]) -> None:
+    def __init__(self, yields: ArrayLike, components: Sequence[DistributionLike]) -> None:
         self._combine(split(yields), components, "yields")
         if any(amount.shape for amount in self.amounts):
             raise ValueError("Each of the `yields` of an Extended must be a single number.")
 
-    def log_prob_parts(self, value: Array) -> tuple[Array, Array]:
-        rows = log_weighted_sum(self.amounts, [part.log_prob(value) for part in self.components])
-        return rows, penalty(self.total < 0, np.nan) - self.total
+    def _log_intensity(self, value: Array) -> Array:
+        return log_weighted_sum(self.amounts, [part.log_prob(value) for part in self.components])
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob_parts(self, value: Array) -> tuple[Array, Array]:
+        invalid = penalty(self.total < 0, np.nan) + nan_if_negative(self.amounts, self.components)
+        return self._log_intensity(value), invalid - self.total
+
+    def log_prob(self, value: ArrayLike) -> Array:
         """Each value bears an equal part of the Poisson term, so that the sum is W."""
         rows, rest = self.log_prob_parts(as_float(value))
         return rows + rest / rows.size
@@ -180,24 +203,37 @@ class Extended(Sum):
     def expected_log_prob(self, other: Self, value: Array) -> Array:
         if self.batch_shape:
             raise ValueError("An Extended whose shapes differ by row has no expected information.")
-        return self.total * self.expectation(lambda x: other.log_prob_parts(x)[0]) - other.total
+        return self.total * self.expectation(other._log_intensity) - other.total
 
 
 class Truncated(Distribution):
-    """A distribution of which only values from `low` to `high` are seen. None is no limit.
+    """A distribution of which only values from `low` to `high` are seen, both included.
 
-    In a truncated `Extended`, each yield counts the values inside the limits.
+    Args:
+        distribution: Of all values. In an `Extended`, each yield then counts those that are seen.
+        low: The least value that is seen; None for no limit. It may differ by row.
+        high: The greatest.
     """
 
     parameters = ("distribution", "low", "high")
 
-    def __new__(cls, distribution: Any = None, low: Any = None, high: Any = None) -> Any:
+    def __new__(
+        cls,
+        distribution: DistributionLike = (),
+        low: ArrayLike | None = None,
+        high: ArrayLike | None = None,
+    ) -> Any:
         if isinstance(distribution, Extended):
             parts = [Truncated(part, low, high) for part in distribution.components]
             return Extended(distribution.amounts, parts)
         return super().__new__(cls)
 
-    def __init__(self, distribution: Any, low: Any = None, high: Any = None) -> None:
+    def __init__(
+        self,
+        distribution: DistributionLike,
+        low: ArrayLike | None = None,
+        high: ArrayLike | None = None,
+    ) -> None:
         self.distribution = as_distribution(distribution)
         self.low = as_float(-np.inf if low is None else low)
         self.high = as_float(np.inf if high is None else high)
@@ -213,7 +249,7 @@ class Truncated(Distribution):
         inside = between(*ends)
         return *ends, inside + penalty(~(inside > -np.inf), np.nan)
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         value = as_float(value)
         outside = penalty((value < self.low) | (value > self.high), -np.inf)
         return self.distribution.log_prob(value) - self._cut()[2] + outside
@@ -222,31 +258,40 @@ class Truncated(Distribution):
         (low, high, inside), here = self._cut(), self.distribution.log_tails(value)
         below = jnp.where(value < self.low, -np.inf, between(low, here)) - inside
         above = jnp.where(value > self.high, -np.inf, between(here, high)) - inside
-        return both_tails(jnp.where(below < above, below, above), below < above)
+        return from_smaller(below, above)
+
+    def landmarks(self, place: Array) -> list[Array]:
+        paths = [jnp.clip(path, self.low, self.high) for path in self.distribution.landmarks(place)]
+        across = self.low + (self.high - self.low) * place
+        return [*paths, jnp.where(jnp.isfinite(across), across, paths[0])]
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         low, high, inside = self._cut()
         below = jnp.logaddexp(low[0], log_below + inside)
         above = jnp.logaddexp(high[1], log_above + inside)
-        found = self.distribution.invert(*both_tails(jnp.minimum(below, above), below < above))
+        found = self.distribution.invert(*from_smaller(below, above))
         return jnp.clip(found, jnp.ceil(self.low) if self.discrete else self.low, self.high)
 
 
 class Censored(Distribution):
-    """Some rows give only a limit. A count that equals its limit belongs to the left of it.
+    """Some rows give only a limit.
 
     Args:
         distribution: Of the true values.
-        left: True for the rows whose true value is below the recorded one.
+        left: True for the rows whose true value is at most the recorded one.
         right: True for the rows whose true value is above the recorded one.
-        upper: For a row whose true value lies between the recorded one and this, the other
-            end. For any other row, NaN or the recorded value itself.
+        upper: For a row whose true value is above the recorded one and at most this, the
+            other end. For any other row, NaN or the recorded value itself.
     """
 
     parameters = ("distribution", "left", "right", "upper")
 
     def __init__(
-        self, distribution: Any, left: Any = None, right: Any = None, upper: Any = None
+        self,
+        distribution: DistributionLike,
+        left: ArrayLike | None = None,
+        right: ArrayLike | None = None,
+        upper: ArrayLike | None = None,
     ) -> None:
         self.distribution = _inner(distribution, "Censored")
         self.left, self.right, self.upper = (
@@ -272,18 +317,14 @@ class Censored(Distribution):
         low = jnp.where(left, -np.inf, value)
         return low, jnp.where(right, np.inf, jnp.where(left, value, high))
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         value, inner = as_float(value), self.distribution
         low, high = self.limits(value)
         if self.upper is None:
             below, above = inner.log_tails(value)
-            hidden = (
-                above
-                if self.left is None
-                else below
-                if self.right is None
-                else jnp.where(low < value, below, above)
-            )
+            hidden = above if self.left is None else below
+            if self.left is not None and self.right is not None:
+                hidden = jnp.where(low < value, below, above)
         else:
             hidden = inner.log_mass(low, high)
         senseless = (high < low) | ((low == -np.inf) & (high == np.inf) & jnp.isfinite(value))
@@ -293,6 +334,9 @@ class Censored(Distribution):
 
     def log_tails(self, value: Array) -> Tails:
         return self.distribution.log_tails(value)
+
+    def landmarks(self, place: Array) -> list[Array]:
+        return self.distribution.landmarks(place)
 
     def draw(self, key: Array, shape: Shape) -> Array:
         """The true values, uncensored."""

@@ -1,24 +1,37 @@
 """A distribution from any unnormalised function, by adaptive quadrature."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from jaxmle.distributions import closure
-from jaxmle.distributions.base import Distribution, Shape, Tails, as_float, penalty
-from jaxmle.distributions.gamma import gauss_rule
-from jaxmle.distributions.special import both_tails
+from jaxmle.distributions.base import Distribution, Shape
+from jaxmle.distributions.inputs import as_float
+from jaxmle.distributions.inversion import gauss_rule
+from jaxmle.distributions.special import Tails, both_tails, penalty
 from jaxmle.distributions.validity import nan_unless
 
 NODES = 16  # in each panel
 PANELS, SPLITS = 48, 48  # equal ones to begin with, and how often the worst may be halved
 CHECK_PANELS, CHECK_VALUES = 512, 256  # the check has edges at this many of the values as well
 FAR = 40.0  # without a limit, x is the sinh of a variable that runs this far
+INSIDE = 0.37  # a place to evaluate in vain: not an end nor the middle, where poles tend to be
+
+
+class Panels(NamedTuple):
+    """The state of the adaptation. Rows from `used` on are room for more panels."""
+
+    starts: Array
+    widths: Array
+    log_errors: Array
+    log_sizes: Array
+    used: Array
 
 
 class Density(Distribution):
@@ -37,7 +50,11 @@ class Density(Distribution):
     parameters = ("log_shape", "low", "high", "edges", "log_top", "areas")
 
     def __init__(
-        self, log_shape: Callable[[Array], Any], low: Any, high: Any, points: Sequence[Any] = ()
+        self,
+        log_shape: Callable[[Array], ArrayLike],
+        low: ArrayLike | None,
+        high: ArrayLike | None,
+        points: ArrayLike = (),
     ) -> None:
         self.low = as_float(-np.inf if low is None else low)
         self.high = as_float(np.inf if high is None else high)
@@ -45,8 +62,11 @@ class Density(Distribution):
             raise ValueError(
                 "The limits of a Density are single numbers; for one per row, use Truncated."
             )
-        shape = jnp.broadcast_shapes((1,), jax.eval_shape(log_shape, jnp.zeros(1)).shape)
-        self.log_shape = closure.of_function(lambda x: jnp.broadcast_to(log_shape(x), shape), shape)
+        shape = jnp.broadcast_shapes(
+            (1,), jax.eval_shape(lambda x: as_float(log_shape(x)), jnp.zeros(1)).shape
+        )
+        self.log_shape = closure.of_function(log_shape, shape)
+        # Stand-ins, so that it is a whole pytree while its own panels are being found.
         self.log_top = jnp.zeros(() if shape == (1,) else shape)
         self.edges = self.areas = self.log_top
         frozen = lax.stop_gradient(self)
@@ -60,11 +80,11 @@ class Density(Distribution):
     def batch_shape(self) -> Shape:
         return self.log_top.shape
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         value = as_float(value)
         outside = (value < self.low) | (value > self.high)
         heights = self._evaluate(
-            jnp.where(outside, lax.stop_gradient(self._position(0.37)[0]), value)
+            jnp.where(outside, lax.stop_gradient(self._position(INSIDE)[0]), value)
         )
         return heights - self._log_total(value) + penalty(outside, -np.inf)
 
@@ -92,10 +112,16 @@ class Density(Distribution):
 
     def nodes(self) -> tuple[Array, Array]:
         places, weights = (a.reshape(-1, *[1] * len(self.batch_shape)) for a in _rule(self.edges))
-        x, stretch = self._position(jnp.where(weights > 0, places, 0.37))
+        x, stretch = self._position(jnp.where(weights > 0, places, INSIDE))
         return x, weights * stretch * jnp.exp(self._evaluate(x) - self._log_total(None))
 
+    def landmarks(self, place: Array) -> list[Array]:
+        areas = self.areas.reshape(len(self.areas), -1).sum(axis=1)
+        by_mass = jnp.interp(place * areas.sum(), jnp.append(0, areas.cumsum()), self.edges)
+        return [self._position(place)[0], self._position(by_mass)[0]]
+
     def _log_total(self, value: Array | None) -> Array:
+        """The logarithm of the integral, checked against a finer rule with edges at the values."""
         log_total = jnp.log(self.areas.sum(axis=0)) + penalty(~(self.low < self.high), np.nan)
         frozen = lax.stop_gradient(self)
         edges = [frozen.edges, (frozen.edges[1:] + frozen.edges[:-1]) / 2]
@@ -119,7 +145,7 @@ class Density(Distribution):
         anchor = jnp.where(low, self.low, jnp.where(high, self.high, 0))
         return low & high, anchor, jnp.where(low, 0, -FAR), jnp.where(high & ~low, 0, FAR)
 
-    def _position(self, place: Any) -> tuple[Array, Array]:
+    def _position(self, place: Array | float) -> tuple[Array, Array]:
         """x at a place from 0 to 1 along the range, and its derivative."""
         bounded, anchor, start, stop = self._ends()
         width = jnp.where(bounded, self.high - self.low, 1)
@@ -130,6 +156,7 @@ class Density(Distribution):
         )
 
     def _place(self, x: Array) -> Array:
+        """The inverse of `_position`."""
         bounded, anchor, start, stop = self._ends()
         offset = jnp.where(jnp.isinf(x), 0, x) - anchor
         width = jnp.where(bounded, self.high - self.low, 1)
@@ -141,10 +168,11 @@ class Density(Distribution):
     def _log_heights(self, start: Array, width: Array) -> Array:
         """At the nodes of panels, along a new first axis. An empty panel is moved inside."""
         nodes = gauss_rule(NODES, start.dtype)[0].reshape(-1, *[1] * start.ndim)
-        x, stretch = self._position(jnp.where(width == 0, 0.37, start + width * nodes))
+        x, stretch = self._position(jnp.where(width == 0, INSIDE, start + width * nodes))
         return self._evaluate(x) + jnp.log(stretch)
 
-    def _integrate(self, edge: Array, width: Array, forwards: Any = True) -> Array:
+    def _integrate(self, edge: Array, width: Array, forwards: Array | bool = True) -> Array:
+        """Over panels that reach `width` from `edge`, in units of exp(log_top)."""
         heights = jnp.exp(
             self._log_heights(edge, jnp.where(forwards, width, -width)) - self.log_top
         )
@@ -171,32 +199,32 @@ class Density(Distribution):
             size = top + jnp.log(widths.reshape(column))
             return size + jnp.log(rough), size
 
-        def excess(state: Any) -> Array:
-            relative = state[2] - state[3].max(axis=0)
+        def excess(panels: Panels) -> Array:
+            """The logarithm of each panel's error, relative to the largest panel."""
+            relative = panels.log_errors - panels.log_sizes.max(axis=0)
             return relative.reshape(len(relative), -1).max(axis=1)
 
-        def halve(state: Any) -> Any:
-            (starts, widths, errors, sizes, used) = state
-            worst = excess(state).argmax()
-            half = widths[worst] / 2
+        def halve(panels: Panels) -> Panels:
+            worst, used = excess(panels).argmax(), panels.used
+            half = panels.widths[worst] / 2
             both = jnp.stack([worst.astype(used.dtype), used])
-            new = starts[worst] + half * jnp.arange(2), jnp.stack([half, half])
-            fields = zip((starts, widths, errors, sizes), (*new, *assess(*new)), strict=True)
-            return *(table.at[both].set(pair) for table, pair in fields), used + 1
+            new = panels.starts[worst] + half * jnp.arange(2), jnp.stack([half, half])
+            fields = zip(panels[:-1], (*new, *assess(*new)), strict=True)
+            return Panels._make([*(table.at[both].set(pair) for table, pair in fields), used + 1])
 
         count, tolerance = len(edges) - 1, 0.7 * np.log(jnp.finfo(edges.dtype).eps)
         starts = jnp.pad(edges[:-1], (0, SPLITS), constant_values=1)
         widths = jnp.pad(jnp.diff(edges), (0, SPLITS))
-        found = [
+        errors, sizes = (
             jnp.concatenate([part, jnp.full((SPLITS, *part.shape[1:]), -np.inf)])
             for part in assess(edges[:-1], jnp.diff(edges))
-        ]
-        starts, _, _, sizes, _ = lax.while_loop(
-            lambda state: (state[4] < count + SPLITS) & (excess(state).max() > tolerance),
-            halve,
-            (starts, widths, *found, jnp.int32(count)),
         )
-        return jnp.append(jnp.sort(starts), 1), sizes.max(axis=0)
+        panels = lax.while_loop(
+            lambda panels: (panels.used < count + SPLITS) & (excess(panels).max() > tolerance),
+            halve,
+            Panels(starts, widths, errors, sizes, jnp.int32(count)),
+        )
+        return jnp.append(jnp.sort(panels.starts), 1), panels.log_sizes.max(axis=0)
 
 
 def _rule(edges: Array) -> tuple[Array, Array]:

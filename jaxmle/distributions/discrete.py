@@ -1,17 +1,33 @@
 """Distributions of counts. Their log-probabilities take counts that are not whole as well."""
 
 import math
-from typing import Any, Self
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtri
+from numpy.typing import ArrayLike
 
-from jaxmle.distributions.base import Distribution, Family, Shape, Tails, as_float, penalty
-from jaxmle.distributions.gamma import log_beta_tails, log_gamma_tails, poisson_peak, stirling_rest
-from jaxmle.distributions.special import half_deviance, log_sigmoid, xlog1py, xlogy
+from jaxmle.distributions.base import Distribution, Ends, Family, Shape
+from jaxmle.distributions.gamma import log_binomial, log_negative_binomial, log_poisson
+from jaxmle.distributions.incomplete import log_beta_tails, log_gamma_tails
+from jaxmle.distributions.inputs import as_float
+from jaxmle.distributions.promotion import standard_promotion
+from jaxmle.distributions.special import (
+    Ratio,
+    Tails,
+    log_sigmoid,
+    penalty,
+    times_log,
+    with_value,
+    xlog1py,
+    xlogy,
+)
+
+# The states of the loop in `draw_poisson`: a count, its probability, the cdf below it, the draws.
+Summing = tuple[Array, Array, Array, Array]
 
 
 class Counts(Distribution):
@@ -34,6 +50,7 @@ class Counts(Distribution):
         return ()
 
     def deviance(self, value: Array) -> Array:
+        """Twice what each count's log-probability would gain if its mean were the count."""
         mean = self.expected(value)
         return 2 * (mean - value - xlogy(value, mean / jnp.where(value > 0, value, 1)))
 
@@ -42,20 +59,8 @@ class Counts(Distribution):
 
 
 def poisson_information(mean: Array) -> list[tuple[Array, Array]]:
+    """`Distribution.information` for Poisson counts."""
     return [(jnp.where(mean > 0, 1 / jnp.where(mean > 0, mean, 1), 0), mean)]
-
-
-@jax.jit
-def log_poisson(count: Array, mean: Array) -> Array:
-    # The mean is taken relative to the count, or large counts would drown W in rounding.
-    pivot = lax.stop_gradient(jnp.maximum(count, 1))
-    ratio, safe = mean * (1 / pivot), jnp.where(count < 0, 0, count)
-    constant = poisson_peak(safe, pivot) + penalty(count < 0, -np.inf)
-    return (xlogy(safe, ratio) - pivot * (ratio - 1)) + (constant + penalty(mean < 0, np.nan))
-
-
-def _log_factorial(count: Array) -> Array:
-    return -1 - log_poisson(count, jnp.ones_like(count))
 
 
 def _certain_unless(possible: Array, tails: Tails) -> Tails:
@@ -64,12 +69,12 @@ def _certain_unless(possible: Array, tails: Tails) -> Tails:
 
 
 class Poisson(Counts, Family):
-    """The Poisson distribution. A mean of 0 is valid."""
+    """Counts whose variance equals their `mean`, which may be 0."""
 
     parameters = ("_mean",)
     _mean: Array
 
-    def __init__(self, mean: Any) -> None:
+    def __init__(self, mean: ArrayLike) -> None:
         self._set(mean)
 
     @property
@@ -84,14 +89,15 @@ class Poisson(Counts, Family):
     def variance(self) -> Array:
         return self._mean
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         return self._log_density(as_float(value))
 
     def _log_density(self, x: Array) -> Array:
         return log_poisson(x, self.mean)
 
     def _tails(self, x: Array) -> Tails:
-        above, below = log_gamma_tails(x + 1, jnp.where(self.mean > 0, self.mean, 1))
+        mean = jnp.where(self.mean > 0, self.mean, 1)
+        above, below = log_gamma_tails(x + 1, mean, jnp.log(mean))
         return _certain_unless(self.mean > 0, (below, above))
 
     def draw(self, key: Array, shape: Shape) -> Array:
@@ -101,6 +107,7 @@ class Poisson(Counts, Family):
         return poisson_information(self.mean)
 
 
+@standard_promotion
 def draw_poisson(key: Array, mean: Array) -> Array:
     """By inversion, which is many times faster than JAX's sampler, and is not held to float32."""
     chance = jax.random.uniform(key, mean.shape, minval=jnp.finfo(mean.dtype).tiny)
@@ -108,7 +115,7 @@ def draw_poisson(key: Array, mean: Array) -> Array:
     small = jnp.where((mean >= 0) & (mean < most), mean, 0)
 
     # The sums depend on the means alone, so toys that share those share this work.
-    def add(state: Any) -> Any:
+    def add(state: Summing) -> Summing:
         count, term, total, drawn = state
         for _ in range(8):
             total, count = total + term, count + 1
@@ -125,21 +132,53 @@ def draw_poisson(key: Array, mean: Array) -> Array:
     return jnp.where(mean == small, counted, large)
 
 
-class NegativeBinomial(Family):
-    """Overdispersed counts, whose variance is `mean + mean**2 / dispersion`."""
+def draw_negative_binomial(key: Array, mean: Array, alpha: Array, shape: Shape) -> Array:
+    """Poisson counts whose means scatter with the relative variance `alpha`."""
+    (first, second), size = jax.random.split(key), 1 / jnp.maximum(alpha, 1e-30)
+    return draw_poisson(second, mean * (jax.random.gamma(first, size, shape) / size))
 
-    parameters = ("_mean", "dispersion")
+
+class NegativeBinomial(Family):
+    """Counts that scatter more than Poisson counts do. Give either `dispersion` or `alpha`.
+
+    Args:
+        mean: The expected count, which may be 0.
+        dispersion: The variance is `mean + mean**2 / dispersion`, so `inf` is Poisson. It is R's
+            `size` and SciPy's `n`.
+        alpha: The variance is `mean + alpha * mean**2`, as in DESeq2 and statsmodels. 0 is
+            Poisson, with finite derivatives, so prefer this form if the counts may be Poisson.
+    """
+
+    parameters = ("_mean", "_dispersion", "_alpha")
     support, outside_support = Counts.support, Counts.outside_support
     discrete = True
-    _mean: Array
-    dispersion: Array
 
-    def __init__(self, mean: Any, dispersion: Any) -> None:
-        self._set(mean, dispersion)
+    def __init__(
+        self,
+        mean: ArrayLike,
+        dispersion: ArrayLike | None = None,
+        *,
+        alpha: ArrayLike | None = None,
+    ) -> None:
+        self._mean = as_float(mean)
+        self._dispersion, self._alpha = _one_of(self, dispersion=dispersion, alpha=alpha)
+
+    @property
+    def dispersion(self) -> Array:
+        """1 / alpha."""
+        return 1 / self.alpha if self._dispersion is None else self._dispersion
+
+    @property
+    def alpha(self) -> Array:
+        """The variance in excess of the mean, over the square of the mean."""
+        return 1 / self.dispersion if self._alpha is None else self._alpha
+
+    def _alpha_ratio(self) -> Ratio:
+        return Ratio.of(1.0, self.dispersion) if self._alpha is None else Ratio.of(self._alpha, 1.0)
 
     @property
     def valid(self) -> Array:
-        return (self._mean >= 0) & (self.dispersion > 0)
+        return (self._mean >= 0) & (self.alpha >= 0) & (self.dispersion != 0)
 
     @property
     def mean(self) -> Array:
@@ -147,31 +186,28 @@ class NegativeBinomial(Family):
 
     @property
     def variance(self) -> Array:
-        return self._mean + self._mean**2 / self.dispersion
+        return self._mean * (1 + self.alpha * self._mean)
 
     def _log_density(self, x: Array) -> Array:
-        # A Poisson and a correction, which keeps its digits as it vanishes.
-        mean, r = self._mean, self.dispersion
-        spread = (r + mean) * half_deviance((x - mean) * (1 / (r + mean)))
-        rests = stirling_rest(x + r) - stirling_rest(r)
-        return log_poisson(x, mean) + (spread - 0.5 * jnp.log1p(x * (1 / r)) + rests)
+        return log_negative_binomial(x, self._mean, self._alpha_ratio())
 
     def _tails(self, x: Array) -> Tails:
-        odds = jnp.where(self._mean > 0, self._mean, 1) / self.dispersion
-        tails = log_beta_tails(self.dispersion, x + 1, -jnp.log1p(odds), -jnp.log1p(1 / odds))
-        return _certain_unless(self._mean > 0, tails)
+        mean = jnp.where(self._mean > 0, self._mean, 1)
+        above, below = log_beta_tails(x + 1, self._alpha_ratio(), mean, jnp.log(mean))
+        return _certain_unless(self._mean > 0, (below, above))
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        first, second = jax.random.split(key)
-        return draw_poisson(
-            second, self._mean / self.dispersion * jax.random.gamma(first, self.dispersion, shape)
+        return draw_negative_binomial(key, self._mean, self.alpha, shape)
+
+
+def _one_of(family: Distribution, **pair: ArrayLike | None) -> list[Array | None]:
+    """Two arguments of which exactly one must be given."""
+    if sum(value is None for value in pair.values()) != 1:
+        first, second = pair
+        raise TypeError(
+            f"{type(family).__name__} needs either `{first}` or `{second}`, and not both."
         )
-
-
-def _one_of(family: str, probs: Any, logits: Any) -> tuple[Array | None, Array | None]:
-    if (probs is None) == (logits is None):
-        raise TypeError(f"{family} needs either `probs` or `logits`, and not both.")
-    return (None, as_float(logits)) if probs is None else (as_float(probs), None)
+    return [None if value is None else as_float(value) for value in pair.values()]
 
 
 class Binomial(Family):
@@ -181,13 +217,16 @@ class Binomial(Family):
     support, outside_support = Counts.support, Counts.outside_support
     discrete = True
 
-    def __init__(self, n: Any, probs: Any = None, logits: Any = None) -> None:
+    def __init__(
+        self, n: ArrayLike, probs: ArrayLike | None = None, logits: ArrayLike | None = None
+    ) -> None:
         self.n = as_float(n)
-        self._probs, self._logits = _one_of(type(self).__name__, probs, logits)
+        self._probs, self._logits = _one_of(self, probs=probs, logits=logits)
 
     @property
     def probs(self) -> Array:
-        return as_float(self._probs) if self._logits is None else jax.nn.sigmoid(self._logits)
+        """The probability of a success."""
+        return cast(Array, self._probs) if self._logits is None else jax.nn.sigmoid(self._logits)
 
     @property
     def _misses(self) -> Array:
@@ -202,7 +241,7 @@ class Binomial(Family):
         )
 
     @property
-    def ends(self) -> tuple[Any, Any, Any]:
+    def ends(self) -> Ends:
         return 0.0, 0.0, self.n
 
     @property
@@ -213,26 +252,33 @@ class Binomial(Family):
     def variance(self) -> Array:
         return self.mean * self._misses
 
-    def _log_ways(self, x: Array) -> Any:
-        return _log_factorial(self.n) - _log_factorial(x) - _log_factorial(self.n - x)
+    def _weighted_logs(self, x: Array) -> tuple[Array, Array]:
+        """x log p and (n - x) log(1 - p)."""
+        if self._logits is None:
+            return xlogy(x, self.probs), xlog1py(self.n - x, -self.probs)
+        hit, miss = log_sigmoid(self._logits), log_sigmoid(-self._logits)
+        return times_log(x, hit), times_log(self.n - x, miss)
 
     def _log_density(self, x: Array) -> Array:
-        if self._logits is None:
-            return xlogy(x, self.probs) + xlog1py(self.n - x, -self.probs) + self._log_ways(x)
-        hits, misses = log_sigmoid(self._logits), log_sigmoid(-self._logits)
-        return x * hits + (self.n - x) * misses + self._log_ways(x)
+        gap = (self.n - x) * self.probs - x * self._misses
+        return log_binomial(x, self.n - x, gap, self._weighted_logs(x))
 
     def _tails(self, x: Array) -> Tails:
-        failures = jnp.where(self.n > x, self.n - x, 1)
-        if self._logits is not None:
-            return log_beta_tails(
-                failures, x + 1, log_sigmoid(-self._logits), log_sigmoid(self._logits)
-            )
-        p = jnp.where((self.probs > 0) & (self.probs < 1), self.probs, 0.5)
-        above, below = _certain_unless(
-            self.probs < 1, log_beta_tails(x + 1, failures, jnp.log(p), jnp.log1p(-p))
+        if self._logits is None:
+            can_hit, can_miss = self.probs > 0, self.probs < 1
+            p = jnp.where(can_hit & can_miss, self.probs, 0.5)
+            odds, log_odds = p / (1 - p), jnp.log(p) - jnp.log1p(-p)
+        else:
+            can_hit, can_miss = self._logits != -np.inf, self._logits != np.inf
+            log_odds = jnp.where(can_hit & can_miss, self._logits, 0)
+            # `log_beta_tails` goes by the logarithm long before this cap.
+            odds = jnp.exp(jnp.minimum(log_odds, 0.9 * math.log(jnp.finfo(x.dtype).max)))
+        misses = jnp.where(self.n > x, self.n - x, 1)
+        tails = log_beta_tails(
+            x + 1, Ratio.of(1.0, misses), misses * odds, jnp.log(misses) + log_odds
         )
-        return _certain_unless(self.probs > 0, (below, above))
+        above, below = _certain_unless(can_miss, tails)
+        return _certain_unless(can_hit, (below, above))
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return jax.random.binomial(key, self.n, self.probs, shape)
@@ -253,11 +299,11 @@ class Bernoulli(Binomial):
     support = (0.0, 1.0)
     outside_support = "values other than 0 and 1"
 
-    def __init__(self, probs: Any = None, logits: Any = None) -> None:
+    def __init__(self, probs: ArrayLike | None = None, logits: ArrayLike | None = None) -> None:
         super().__init__(1.0, probs, logits)
 
-    def _log_ways(self, x: Array) -> Any:
-        return 0.0
+    def _log_density(self, x: Array) -> Array:
+        return jnp.add(*self._weighted_logs(x))
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return as_float(jax.random.bernoulli(key, self.probs, shape))
@@ -266,12 +312,22 @@ class Bernoulli(Binomial):
 class Multinomial(Counts):
     """`n` trials over the last axis of `probs`, which add up to 1, or of `logits`."""
 
-    parameters = ("n", "probs")
+    parameters = ("n", "probs", "_log_shortfall")
 
-    def __init__(self, n: Any, probs: Any = None, logits: Any = None) -> None:
-        probs, logits = _one_of("Multinomial", probs, logits)
-        self.n = as_float(n)
-        self.probs = jax.nn.softmax(logits) if probs is None else probs
+    def __init__(
+        self, n: ArrayLike, probs: ArrayLike | None = None, logits: ArrayLike | None = None
+    ) -> None:
+        given, _ = _one_of(self, probs=probs, logits=logits)
+        self.n, self._log_shortfall = as_float(n), None
+        if logits is None:
+            self.probs = cast(Array, given)
+            return
+        # A probability too small to square is raised, and `log_prob` takes the difference off.
+        logs = jax.nn.log_softmax(as_float(logits))
+        floor = 0.4 * math.log(jnp.finfo(logs.dtype).tiny)
+        raised = (logs < floor) & (logs > -np.inf)
+        self.probs = jnp.exp(jnp.where(raised, floor, logs))
+        self._log_shortfall = jnp.where(raised, logs - floor, 0)
 
     @property
     def batch_shape(self) -> Shape:
@@ -289,14 +345,16 @@ class Multinomial(Counts):
     def variance(self) -> Array:
         return self.mean * (1 - self.probs)
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         value, total = as_float(value), self.probs.sum(axis=-1)
         slack = jnp.finfo(value.dtype).eps ** 0.4
         invalid = ~(jnp.abs(total - 1) < slack) | jnp.any(self.probs < 0, axis=-1)
         wrong_total = jnp.abs(value.sum(axis=-1) - self.n) > slack * self.n
-        given_total = log_poisson(value, self.mean / total[..., None]).sum(axis=-1) - log_poisson(
-            self.n, self.n
-        )
+        rows = log_poisson(value, self.mean / total[..., None])
+        if self._log_shortfall is not None:
+            rows += value * self._log_shortfall
+        given_total = rows.sum(axis=-1) - log_poisson(self.n, self.n)
+        given_total = with_value(jnp.minimum(given_total, 0), given_total)  # against rounding
         return given_total + (penalty(invalid, np.nan) + penalty(wrong_total, -np.inf))
 
     @property

@@ -1,23 +1,30 @@
 """Distributions of extreme values. Both are smooth through xi = 0, and heavy-tailed above it."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from numpy.typing import ArrayLike
 
-from jaxmle.distributions.base import Family, Tails, penalty
+from jaxmle.distributions.base import Ends, Family
+from jaxmle.distributions.gamma import log_gamma_bend
 from jaxmle.distributions.positive import Positive
-from jaxmle.distributions.special import expm1_over, log1mexp, log1mexp_exp, log1p_over, with_series
+from jaxmle.distributions.special import (
+    Tails,
+    deformed_log,
+    expm1_over,
+    hazard_tails,
+    log_hazard_tails,
+    penalty,
+)
 
 
-def _reduced(z: Array, xi: Array) -> Array:
-    """log(1 + xi z) / xi."""
-    return z * log1p_over(xi * z)
+def _reduced(offset: Array, scale: Array, xi: Array) -> Array:
+    """log(1 + xi z) / xi, for z = offset / scale."""
+    return deformed_log(offset, scale, jnp.ones((), offset.dtype), xi)
 
 
 def _expanded(t: Array, xi: Array) -> Array:
-    """The inverse of `_reduced`."""
+    """The z for which `_reduced` is t."""
     return t * expm1_over(xi * t)
 
 
@@ -27,7 +34,10 @@ def _just_inside(scale: Array, xi: Array) -> Array:
 
 
 class GEV(Family):
-    """The generalised extreme-value distribution, of block maxima. SciPy's `c` is `-xi`."""
+    """The generalised extreme-value distribution, of block maxima. SciPy's `c` is `-xi`.
+
+    Its cdf is exp(-(1 + xi z)**(-1 / xi)), for z = (x - loc) / scale. `xi=0` is Gumbel's.
+    """
 
     parameters = ("loc", "scale", "xi")
     positive = ("scale",)
@@ -35,35 +45,32 @@ class GEV(Family):
     scale: Array
     xi: Array
 
-    def __init__(self, loc: Any, scale: Any, xi: Any) -> None:
+    def __init__(self, loc: ArrayLike, scale: ArrayLike, xi: ArrayLike) -> None:
         self._set(loc, scale, xi)
 
     @property
-    def ends(self) -> tuple[Any, Any, Any]:
+    def ends(self) -> Ends:
         end = self.loc + _just_inside(self.scale, self.xi)
         return jnp.where(self.xi > 0, end, -np.inf), self.loc, jnp.where(self.xi < 0, end, np.inf)
 
     def _log_density(self, x: Array) -> Array:
-        t = _reduced((x - self.loc) * (1 / self.scale), self.xi)
-        return -(1 + self.xi) * t - jnp.exp(-t) - jnp.log(self.scale)
+        t = _reduced(x - self.loc, self.scale, self.xi)
+        # Where exp(-t) overflows, the term before it must not overflow the other way.
+        return -(1 + self.xi) * jnp.where(t < -1e3, 0, t) - jnp.exp(-t) - jnp.log(self.scale)
 
     def _tails(self, x: Array) -> Tails:
-        t = _reduced((x - self.loc) * (1 / self.scale), self.xi)
-        return -jnp.exp(-t), log1mexp_exp(-t)
+        t = _reduced(x - self.loc, self.scale, self.xi)
+        return log_hazard_tails(-t)[::-1]
+
+    def _bulk(self) -> tuple[Array, Array]:
+        return self.loc, self.scale
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         return self.loc + self.scale * _expanded(-jnp.log(-log_below), self.xi)
 
     def _log_moment(self, order: int) -> Array:
         """(log Γ(1 - order xi) - order xi γ) / xi², with Euler's γ."""
-        from scipy.special import zeta
-
-        def formula(u: Array) -> Array:
-            return (lax.lgamma(1 - u) - np.euler_gamma * u) / u**2
-
-        return order**2 * with_series(
-            order * self.xi, formula, [float(zeta(k)) / k for k in range(2, 16)]
-        )
+        return order**2 * log_gamma_bend(order * self.xi)
 
     @property
     def mean(self) -> Array:
@@ -81,26 +88,35 @@ class GEV(Family):
 
 
 class GeneralizedPareto(Positive):
-    """The generalised Pareto distribution, of excesses over a threshold."""
+    """The generalised Pareto distribution, of excesses over a threshold.
+
+    Its survival function is (1 + xi x / scale)**(-1 / xi). `xi=0` is `Exponential(scale)`.
+    """
 
     parameters = ("scale", "xi")
     positive = ("scale",)
     scale: Array
     xi: Array
 
-    def __init__(self, scale: Any, xi: Any) -> None:
+    def __init__(self, scale: ArrayLike, xi: ArrayLike) -> None:
         self._set(scale, xi)
 
     @property
-    def ends(self) -> tuple[Any, Any, Any]:
+    def ends(self) -> Ends:
         inside = self.scale / (2 + 2 * jnp.abs(self.xi))
         return 0.0, inside, jnp.where(self.xi < 0, _just_inside(self.scale, self.xi), np.inf)
 
     def _log_density(self, x: Array) -> Array:
-        return -(1 + self.xi) * _reduced(x * (1 / self.scale), self.xi) - jnp.log(self.scale)
+        return -(1 + self.xi) * _reduced(x, self.scale, self.xi) - jnp.log(self.scale)
 
     def _tails(self, x: Array) -> Tails:
-        return log1mexp(above := -_reduced(x * (1 / self.scale), self.xi)), above
+        hazard, log_z = _reduced(x, self.scale, self.xi), jnp.log(x) - jnp.log(self.scale)
+        # The hazard underflows only where it equals z.
+        lost = hazard < jnp.finfo(x.dtype).tiny
+        return hazard_tails(hazard, jnp.where(lost, log_z, jnp.log(jnp.where(lost, 1, hazard))))
+
+    def _bulk(self) -> tuple[Array, Array]:
+        return self.scale / (1 + jnp.abs(self.xi)), self.scale
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         return self.scale * _expanded(-log_above, self.xi)

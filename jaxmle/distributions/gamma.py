@@ -1,129 +1,201 @@
-"""The gamma function and the incomplete gamma and beta functions, differentiable to any order.
+"""Log-probabilities that are ratios of gamma functions, in a form that does not cancel.
 
-JAX's incomplete functions lack derivatives in their shapes. Here the smaller tail is an
-integral of a smooth, falling function, by a fixed Gauss rule that differentiates like any sum.
+Written out, a Poisson log-probability is a small difference of terms as large as k log k. Here it
+is its height at the peak, from Stirling's series, less a deviance that is zero at the peak. The
+binomial, the negative binomial, the gamma and the beta are made of the same parts.
 """
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmle.distributions.special import HALF_LOG_2PI, both_tails, one_step, polynomial
+from jaxmle.distributions.special import (
+    HALF_LOG_2PI,
+    LOG1P_REST,
+    NEAR,
+    SHORT,
+    VERY_NEAR,
+    Ratio,
+    divide,
+    log1p_rest,
+    off_the_pole,
+    one_step,
+    penalty,
+    polynomial,
+    quotient,
+    with_partials,
+    with_series,
+    with_value,
+    zero_where,
+)
 
-SHIFT = 10  # from here up, Stirling's series is right to rounding
-NODES = 48
-DEPTH = 38.0  # an integral ends where its integrand has fallen by this many e-folds
-STEPS = 4  # of the recurrence that raises a shape, so that the integrand falls fast enough
-
+SHIFT = 10  # from here up, Stirling's series is right to rounding; a smaller argument is raised
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_STUDENT = (-1 / 4, 1 / 24, -1 / 20, 17 / 112, -31 / 36, 691 / 88, -5461 / 52)
 
 
-def _series(z: Array) -> Array:
-    inverse = 1 / z
+@one_step
+def _stirling_series(inverse: Array) -> Array:
     return inverse * polynomial(inverse * inverse, _STIRLING)
 
 
 @one_step
-def stirling_rest(a: Array) -> Array:
-    """log Γ(a) - (a - 1/2) log a + a - log √(2π). Differences of log Γ cancel less in this form."""
-    small = a < SHIFT
-    low, z = jnp.where(small, a, 1), jnp.where(small, a + SHIFT, a)
-    rising = math.prod(low + k for k in range(1, SHIFT))
-    shift = (low + SHIFT - 0.5) * jnp.log(low + SHIFT) - (low + 0.5) * jnp.log(low)
-    return _series(z) + jnp.where(small, shift - jnp.log(rising) - SHIFT, 0)
+def _stirling_shift(a: Array) -> Array:
+    """How much `_stirling_rest` falls from a to a + SHIFT."""
+    rising = math.prod(a + k for k in range(1, SHIFT))
+    powers = (a + SHIFT - 0.5) * jnp.log(a + SHIFT) - (a + 0.5) * jnp.log(a)
+    return powers - jnp.log(rising) - SHIFT
 
 
-def log_gamma(a: Array) -> Array:
-    return (a - 0.5) * jnp.log(a) - a + HALF_LOG_2PI + stirling_rest(a)
+def _stirling_rest(top: Array, bottom: Array) -> Array:
+    """log Γ(a) - (a - 1/2) log a + a - log √(2π) for a = top / bottom, smooth at bottom = 0."""
+    small = top < SHIFT * bottom
+    shift = _stirling_shift(jnp.where(small, top, 1) / jnp.where(small, bottom, 1))
+    raised = top + jnp.where(small, SHIFT * bottom, 0)
+    return _stirling_series(bottom / raised) + jnp.where(small, shift, 0)
 
 
-def log_beta(a: Array, b: Array) -> Array:
-    rests = stirling_rest(a) + stirling_rest(b) - stirling_rest(a + b)
-    powers = a * jnp.log1p(b / a) + b * jnp.log1p(a / b)
-    return 0.5 * jnp.log(1 / a + 1 / b) + HALF_LOG_2PI + rests - powers
+@one_step
+def log_student_peak(df: Array) -> Array:
+    """log Γ((df + 1) / 2) - log Γ(df / 2) - log √(df / 2), which vanishes as -1 / (4 df)."""
+    small = df < 2 * SHIFT
+    low, inverse = jnp.where(small, df, 1), 1 / jnp.where(small, df + 2 * SHIFT, df)
+    steps = math.prod((low + k) / (low + k + 1) for k in range(2, 2 * SHIFT, 2)) / (low + 1)
+    shift = 0.5 * (jnp.log(low) + jnp.log(low + 2 * SHIFT)) + jnp.log(steps)
+    return inverse * polynomial(inverse * inverse, _STUDENT) + jnp.where(small, shift, 0)
 
 
-def poisson_peak(count: Array, pivot: Array) -> Array:
-    """The Poisson log-probability of a count at the mean `pivot`, which is max(count, 1)."""
-    small = count < SHIFT
-    low, z = jnp.where(small, count, 0), jnp.where(small, count + SHIFT, count)
-    log_z, rising = jnp.log(z), math.prod(low + k for k in range(1, SHIFT + 1))
-    main = z - z * log_z + (count * jnp.log(pivot) - pivot)
-    # Where a value is known exactly, only the derivative in the count is taken from the formula.
-    main = jnp.where(small, main + jnp.log(rising), main - lax.stop_gradient(main))
-    peak = main - (0.5 * log_z + HALF_LOG_2PI + _series(z))
-    return jnp.where(count == 0, peak - lax.stop_gradient(peak) - 1, peak)
+def log_gamma_bend(u: Array) -> Array:
+    """(log Γ(1 - u) - γ u) / u², with Euler's γ: what is left of log Γ beyond its tangent at 1."""
+    return with_series(u, lambda u: (lax.lgamma(1 - u) - np.euler_gamma * u) / u**2, _zeta_series())
 
 
 @functools.cache
-def gauss_rule(count: int, dtype: Any = float) -> tuple[np.ndarray, np.ndarray]:
-    """Nodes and weights on (0, 1)."""
-    nodes, weights = np.polynomial.legendre.leggauss(count)
-    return ((nodes + 1) / 2).astype(dtype), (weights / 2).astype(dtype)
+def _zeta_series() -> tuple[float, ...]:
+    from scipy.special import zeta
+
+    return tuple(float(zeta(k)) / k for k in range(2, 16))
 
 
-def _integral(exponent: Callable[..., Array], end: Array, *arguments: Array) -> Array:
-    """Of exp(exponent(u, *arguments)) from 0 to `end`."""
-    nodes, weights = gauss_rule(NODES, end.dtype)
-    heights = jnp.exp(exponent(end[..., None] * nodes, *(a[..., None] for a in arguments)))
-    return end * jnp.sum(heights * weights, axis=-1)
+def pivot_of(count: Array) -> Array:
+    """What a mean is measured against: the count, or 1 in place of the pole of log(count)."""
+    return jnp.where(count >= 1, count, 1)
 
 
-def _end(
-    exponent: Callable[..., Array], slope: Array, bend: Array, most: Array, *arguments: Array
+@one_step
+def poisson_peak(count: Array) -> Array:
+    """count · log(pivot) - count - log(count!): from 1 up, the greatest log-probability."""
+    small = count < SHIFT
+    low, raised = jnp.where(small, count, 0), jnp.where(small, count + SHIFT, count)
+    log_raised, rising = jnp.log(raised), math.prod(low + k for k in range(1, SHIFT + 1))
+    shift = low * jnp.log(pivot_of(low)) - (low + SHIFT) * log_raised + jnp.log(rising) + SHIFT
+    rest = 0.5 * log_raised + HALF_LOG_2PI + _stirling_series(1 / raised)
+    return zero_where(count == 0, jnp.where(small, shift, 0) - rest)
+
+
+def half_deviance(count: Array, gap: Array, weighted_log: Array) -> Array:
+    """gap - weighted_log, for gap = mean - count and weighted_log = count · log(mean / pivot).
+
+    It is for values alone, which it gets right even where the two nearly cancel.
+    """
+    count, gap, weighted_log = lax.stop_gradient((count, gap, weighted_log))
+    excess = gap * (1 / pivot_of(count))
+    near = (jnp.abs(excess) < NEAR) & (count >= 1)
+    return jnp.where(near, gap * excess * polynomial(excess, LOG1P_REST), gap - weighted_log)
+
+
+@with_partials(
+    lambda count, mean, *_: (
+        jnp.log(off_the_pole(count, mean)) - jnp.where(count >= 1, jnp.log(pivot_of(count)), -1)
+    ),
+    lambda count, mean, *_: quotient(count, mean) - 1,
+    None,
+    None,
+)
+def _below_peak(count: Array, mean: Array, inverse: Array, gap: Array) -> Array:
+    """Minus `half_deviance`, given 1 / pivot, in the few operations that a Poisson fit can spare.
+
+    Taking both terms from one rounded ratio lets a short series do.
+    """
+    limits, excess = jnp.finfo(mean.dtype), gap * inverse
+    lost, boost = mean * inverse < limits.tiny, 1 / float(limits.tiny)
+    ratio = jnp.minimum(jnp.where(lost, mean * boost, mean) * inverse, limits.max)
+    log = jnp.log(off_the_pole(count, ratio)) - penalty(lost, math.log(boost))
+    counted = count >= 1
+    far = count * log - jnp.where(counted & (excess < 1) & ~lost, count * (ratio - 1), gap)
+    close = -gap * excess * polynomial(excess, LOG1P_REST[:SHORT])
+    return jnp.where(counted & (jnp.abs(excess) < VERY_NEAR), close, far)
+
+
+@jax.jit
+def log_poisson(count: Array, mean: Array, gap: Array | None = None) -> Array:
+    """The Poisson log-probability. `gap` is mean - count, if the caller knows it better."""
+    impossible = (count < 0) | (count == np.inf)
+    count = jnp.where(impossible, 0, count)
+    gap = lax.stop_gradient(mean - count if gap is None else gap)
+    constant = poisson_peak(count) + penalty(impossible, -np.inf)
+    fall = _below_peak(count, mean, 1 / pivot_of(count), gap)
+    return fall + (constant + penalty(mean < 0, np.nan))
+
+
+def log_binomial(
+    hits: Array, misses: Array, gap: Array, weighted_logs: tuple[Array, Array]
 ) -> Array:
-    """Where a concave exponent, with this slope and curvature at zero, has fallen by DEPTH."""
-    slope, bend, most, arguments = lax.stop_gradient((slope, bend, most, arguments))
-    end = jnp.minimum(2 * DEPTH / (slope + jnp.hypot(slope, jnp.sqrt(2 * DEPTH * bend))), most)
-    for _ in range(2):
-        value, rate = jax.jvp(lambda u: exponent(u, *arguments), (end,), (jnp.ones_like(end),))
-        end -= (value + DEPTH) / rate
-    return end
+    """The binomial log-probability, for a chance p of a hit and q of a miss.
+
+    Args:
+        hits: Their number, which need not be whole.
+        misses: Likewise.
+        gap: The expected hits less the actual ones: misses · p - hits · q.
+        weighted_logs: hits · log p and misses · log q.
+    """
+    trials = hits + misses
+
+    def against_share(own: Array, other: Array, weighted_log: Array) -> Array:
+        """own · log(chance / observed share), with the share as a ratio of pivots."""
+        surplus = jnp.where(own >= 1, other, pivot_of(trials) - 1)
+        return weighted_log + own * jnp.log1p(divide(surplus, pivot_of(own)))
+
+    of_hits = against_share(hits, misses, weighted_logs[0])
+    of_misses = against_share(misses, hits, weighted_logs[1])
+    peak = poisson_peak(hits) + poisson_peak(misses) - poisson_peak(trials)
+    fall = half_deviance(hits, gap, of_hits) + half_deviance(misses, -gap, of_misses)
+    peak_value = jnp.where((hits == 0) | (misses == 0), 0, lax.stop_gradient(peak))
+    return with_value(peak_value - fall, of_hits + of_misses + peak)
 
 
-def _lowered(integral: Array, a: Array, ratio: Callable[[int], Array]) -> Array:
-    """From the integral for a + STEPS, that for a."""
-    for k in reversed(range(STEPS)):
-        integral = (1 + ratio(k) * integral) / (a + k)
-    return integral
+def log_rescaled_poisson(count: Array, mean: Array, alpha: Ratio) -> Array:
+    """The greatest Poisson log-probability if the mean may be rescaled, at a price.
+
+    The price of a factor f is (f - 1 - log f) / alpha, as if f had been measured with variance
+    alpha. The best factor is (1 + alpha count) / (1 + alpha mean). alpha may be 0.
+    """
+    top, bottom = alpha
+    at_count, at_mean = bottom + top * count, bottom + top * mean
+    shrunk = divide(bottom, at_mean)
+    surplus = (count - mean) * shrunk  # of the count over the rescaled mean; also (f - 1) / alpha
+    rescaled = jnp.where(
+        jnp.abs(surplus) < count / 2, count - surplus, divide(mean, at_mean) * at_count
+    )
+    near = top * jnp.abs(count - mean) < NEAR * at_mean
+    excess = divide(top * jnp.where(near, count - mean, 0), at_mean)
+    log_factor = jnp.where(near, 0, jnp.log(at_count) - jnp.log(at_mean))
+    price = jnp.where(
+        near,
+        surplus * excess * log1p_rest(excess),
+        surplus - divide(bottom * log_factor, jnp.where(top == 0, 1, top)),
+    )
+    return log_poisson(count, rescaled, -surplus) - price
 
 
-@jax.jit
-def log_gamma_tails(a: Array, x: Array) -> tuple[Array, Array]:
-    """The logarithms of the regularised lower and upper incomplete gamma functions, for x > 0."""
-    front = 0.5 * jnp.log(a) - HALF_LOG_2PI - stirling_rest(a)
-    a, x = jnp.broadcast_arrays(a, x)
-    lower = x < a
-    sign, raised = jnp.where(lower, -1.0, 1.0), jnp.where(lower, a + STEPS, a)
-
-    def exponent(u: Array, sign: Array, a: Array, x: Array) -> Array:
-        return a * sign * u - x * jnp.expm1(sign * u)
-
-    most = jnp.where(lower, np.inf, jnp.log(2 + 2 * DEPTH / x))
-    end = _end(exponent, jnp.abs(raised - x), x, most, sign, raised, x)
-    integral = _integral(exponent, end, sign, raised, x)
-    integral = jnp.where(lower, _lowered(integral, a, lambda _: jnp.where(lower, x, 0)), integral)
-    return both_tails(front + a * jnp.log(x / a) - (x - a) + jnp.log(integral), lower)
-
-
-@jax.jit
-def log_beta_tails(a: Array, b: Array, log_x: Array, log_y: Array) -> tuple[Array, Array]:
-    """The logarithms of I_x(a, b) and of its complement, for 0 < x < 1 and y = 1 - x."""
-    front = a * log_x + b * log_y - log_beta(a, b)
-    lower = log_x - log_y < jnp.log(a / b)
-    a, b = jnp.where(lower, a, b), jnp.where(lower, b, a)
-    x, raised = jnp.exp(jnp.where(lower, log_x, log_y)), a + STEPS
-
-    def exponent(u: Array, a: Array, b: Array, x: Array) -> Array:
-        return -a * u - (a + b) * jnp.log1p(x * jnp.expm1(-u))
-
-    slope, bend = jnp.abs(raised - (raised + b) * x), (raised + b) * x * (1 - x)
-    end = _end(exponent, slope, bend, jnp.full_like(x, 60), raised, b, x)
-    integral = _lowered(_integral(exponent, end, raised, b, x), a, lambda k: x * (a + b + k))
-    return both_tails(front + jnp.log(integral), lower)
+def log_negative_binomial(count: Array, mean: Array, alpha: Ratio) -> Array:
+    """The log-probability at the variance mean + alpha mean². No part of it is positive."""
+    top, bottom = alpha
+    at_count = bottom + top * count
+    widening = 0.5 * (jnp.log(at_count) - jnp.log(bottom))
+    rests = _stirling_rest(at_count, top) - _stirling_rest(bottom, top)
+    return log_rescaled_poisson(count, mean, alpha) + zero_where(count == 0, rests - widening)

@@ -1,18 +1,26 @@
 """Distributions of the counts in a histogram."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
-from jaxmle.distributions.base import Shape, as_float, penalty
+from jaxmle.distributions.base import Shape
 from jaxmle.distributions.combinators import Extended, Sum, added, split
-from jaxmle.distributions.discrete import Counts, draw_poisson, log_poisson, poisson_information
-from jaxmle.distributions.multivariate import as_distribution
-from jaxmle.distributions.special import xlogy
+from jaxmle.distributions.discrete import (
+    Counts,
+    draw_negative_binomial,
+    draw_poisson,
+    poisson_information,
+)
+from jaxmle.distributions.gamma import log_poisson, log_rescaled_poisson
+from jaxmle.distributions.inputs import as_float
+from jaxmle.distributions.multivariate import DistributionLike, as_distribution
+from jaxmle.distributions.negativity import nan_if_negative
+from jaxmle.distributions.special import Ratio, penalty
 
 
 class Histogram(Counts):
@@ -29,7 +37,7 @@ class Histogram(Counts):
     def batch_shape(self) -> Shape:
         return self.parts[0].shape
 
-    def _checked(self, value: Any) -> Array:
+    def _checked(self, value: ArrayLike) -> Array:
         value, bins = as_float(value), self.batch_shape
         if value.shape[-len(bins) :] != bins:
             raise ValueError(
@@ -54,39 +62,29 @@ class Binned(Histogram):
 
     parameters = ("parts", "edges", "total")
 
-    def __init__(self, distribution: Any, edges: Any, total: Any = None) -> None:
-        distribution = as_distribution(distribution)
-        several = isinstance(edges, tuple | list) and jnp.ndim(as_float(edges[0])) > 0
-        self.edges = tuple(
-            map(as_float, edges if several or jnp.ndim(as_float(edges)) > 1 else [edges])
-        )
-        if any(axis.ndim != 1 or len(axis) < 2 for axis in self.edges):
-            raise ValueError(
-                "`edges` must be a row of two or more numbers, or a pair of such rows."
-            )
-        if isinstance(distribution, Extended) and total is not None:
-            raise ValueError("An Extended has its total in its yields; leave out `total`.")
-        disordered = added(penalty(~jnp.all(jnp.diff(axis) > 0), np.nan) for axis in self.edges)
+    def __init__(
+        self, distribution: DistributionLike, edges: ArrayLike, total: ArrayLike | None = None
+    ) -> None:
+        whole, self.edges = as_distribution(distribution), _axes(edges)
+        self.total = None if total is None else as_float(total)
+        components = whole.components if isinstance(whole, Sum) else (whole,)
+        masses = [part.bin_masses(self.edges) for part in components]
+        invalid = added(penalty(~jnp.all(jnp.diff(axis) > 0), np.nan) for axis in self.edges)
 
-        pairs: Any = [(1.0, distribution)]
-        if isinstance(distribution, Sum):
-            amounts = (
-                distribution.amounts if isinstance(distribution, Extended) else distribution.shares
-            )
-            pairs = zip(amounts, distribution.components, strict=True)
-        masses = [(amount, part.bin_masses(self.edges)) for amount, part in pairs]
-        if isinstance(distribution, Extended):
-            self.total: Array | None = distribution.total
-            factors = [amount / mass.sum() for amount, mass in masses]
+        # Each component is its masses times a factor.
+        if isinstance(whole, Extended):
+            if total is not None:
+                raise ValueError("An Extended has its total in its yields; leave out `total`.")
+            self.total = whole.total
+            factors = [a / mass.sum() for a, mass in zip(whole.amounts, masses, strict=True)]
+            low, high = (jnp.stack([a[i] for a in self.edges]).squeeze() for i in (0, -1))
+            invalid += nan_if_negative(factors, components, (low, high))
         else:
-            self.total = None if total is None else as_float(total)
-            whole = added(amount * mass.sum() for amount, mass in masses)
-            factors = [
-                amount / whole * (1 if total is None else self.total) for amount, _ in masses
-            ]
-        self.parts = tuple(
-            (f + disordered) * mass for f, (_, mass) in zip(factors, masses, strict=True)
-        )
+            shares = whole.shares if isinstance(whole, Sum) else [jnp.ones(())]
+            inside = added(share * mass.sum() for share, mass in zip(shares, masses, strict=True))
+            unit = (1 if self.total is None else self.total) / inside
+            factors = [share * unit for share in shares]
+        self.parts = tuple((f + invalid) * mass for f, mass in zip(factors, masses, strict=True))
 
     def _totals(self, value: Array) -> Array:
         return value.sum(axis=tuple(range(-len(self.edges), 0)), keepdims=True)
@@ -102,7 +100,7 @@ class Binned(Histogram):
     def variance(self) -> Array:
         return self.mean * (1 - self.mean if self.total is None else 1)
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         value = self._checked(value)
         rows, totals = log_poisson(value, self.expected(value)), self._totals(value)
         return (
@@ -125,23 +123,44 @@ class Binned(Histogram):
         return jax.random.multinomial(key, totals, shares).reshape(value.shape)
 
 
+def _axes(edges: ArrayLike) -> tuple[Array, ...]:
+    """The edges along each dimension. Those of two dimensions may differ in length."""
+    if isinstance(edges, tuple | list) and edges and as_float(edges[0]).ndim:
+        axes = tuple(map(as_float, edges))
+    else:
+        array = as_float(edges)
+        axes = tuple(array) if array.ndim > 1 else (array,)
+    if any(axis.ndim != 1 or len(axis) < 2 for axis in axes):
+        raise ValueError("`edges` must be a row of two or more numbers, or a pair of such rows.")
+    return axes
+
+
 class Template(Histogram):
     """Counts that are a sum of histogram shapes, each known only from a finite sample.
 
     Each bin has one nuisance factor for that uncertainty, maximised out in closed form: the
     Barlow-Beeston likelihood as approximated by Dembinski and Abdelmotteleb (2022). A bin in
-    which every histogram is empty says nothing about the yields, and is left out.
+    which every histogram is empty expects no events, so a count there is impossible.
 
     Args:
         yields: The expected count from each histogram.
         histograms: Their counts, or their sums of weights.
-        variances: For weighted histograms, their sums of squared weights.
+        variances: For weighted histograms, their sums of squared weights. Zeros stand for a
+            shape that is known exactly.
     """
 
     parameters = ("parts", "spread")
+    impossible_advice = (
+        "A Template expects no events in a bin where all its histograms are empty: merge such "
+        "bins with their neighbours, cut them from the counts and the histograms, or add a "
+        "histogram that covers them."
+    )
 
     def __init__(
-        self, yields: Any, histograms: Sequence[Any], variances: Sequence[Any] | None = None
+        self,
+        yields: ArrayLike,
+        histograms: Sequence[ArrayLike],
+        variances: Sequence[ArrayLike] | None = None,
     ) -> None:
         amounts = split(yields)
         shapes = [as_float(histogram) for histogram in histograms]
@@ -156,29 +175,25 @@ class Template(Histogram):
             )
         scales = [amount / shape.sum() for amount, shape in zip(amounts, shapes, strict=True)]
         self.parts = tuple(scale * shape for scale, shape in zip(scales, shapes, strict=True))
-        spread = added(scale**2 * spread for scale, spread in zip(scales, spreads, strict=True))
-        # The variance of the expected count, or -1 in a bin that is left out.
-        self.spread = jnp.where(added(spreads) > 0, spread, -1)
+        # The variance of each expected count.
+        self.spread = added(scale**2 * own for scale, own in zip(scales, spreads, strict=True))
 
     @property
     def variance(self) -> Array:
-        return self.mean + jnp.maximum(self.spread, 0)
+        return self.mean + self.spread
 
-    def _effective_count(self) -> Array:
-        known = (self.spread > 0) & (self.mean != 0)
-        return jnp.where(known, self.mean, 1) ** 2 / jnp.where(known, self.spread, 1)
+    def _alpha(self) -> Ratio:
+        """The relative variance of each expected count."""
+        square = self.mean**2
+        return Ratio.of(jnp.where(square == 0, 0, self.spread), jnp.where(square == 0, 1, square))
 
-    def log_prob(self, value: Any) -> Array:
-        value, count = self._checked(value), self._effective_count()
-        seen = jnp.where(self.spread < 0, 0 * value, value)
-        factor = (seen + count) / (self.mean + count)
-        rows = log_poisson(seen, factor * self.mean) + xlogy(count, factor) - count * (factor - 1)
-        return rows + penalty(self.mean < 0, np.nan)
+    def log_prob(self, value: ArrayLike) -> Array:
+        rows = log_rescaled_poisson(self._checked(value), self.mean, self._alpha())
+        return rows + penalty((self.mean < 0) | ~(self.spread >= 0), np.nan)
 
     def deviance(self, value: Array) -> Array:
-        return jnp.where(self.spread < 0, 0, 2 * (log_poisson(value, value) - self.log_prob(value)))
+        return 2 * (log_poisson(value, value) - self.log_prob(value))
 
     def draw(self, key: Array, shape: Shape) -> Array:
         """With the uncertainty of the histograms."""
-        (first, second), count = jax.random.split(key), self._effective_count()
-        return draw_poisson(second, self.mean / count * jax.random.gamma(first, count, shape))
+        return draw_negative_binomial(key, self.mean, jnp.divide(*self._alpha()), shape)

@@ -1,26 +1,39 @@
 """Quantiles of any distribution that has a cdf, and quadrature rules built on them."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import DTypeLike
+
+from jaxmle.distributions.promotion import standard_promotion
+from jaxmle.distributions.special import Tails
 
 QUANTILE_NODES, COUNTING_NODES = 161, 400
 RARE = -32.0  # the log-probability of the tails that a sum over counts leaves out
 
 Invert = Callable[[Array, Array], Array]
 LogProb = Callable[[Array], Array]
+LogTails = Callable[[Array], Tails]
+
+
+@functools.cache
+def gauss_rule(count: int, dtype: DTypeLike = float) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss-Legendre nodes and weights on (0, 1)."""
+    nodes, weights = np.polynomial.legendre.leggauss(count)
+    return ((nodes + 1) / 2).astype(dtype), (weights / 2).astype(dtype)
 
 
 def bisect(
-    log_tails: Callable[[Array], tuple[Array, Array]],
-    log_below: Array,
-    log_above: Array,
-    shape: tuple[int, ...],
+    log_tails: LogTails, log_below: Array, log_above: Array, shape: tuple[int, ...]
 ) -> Array:
-    """Halving the list of all floating-point numbers needs no bracket and no scale."""
+    """The least value that reaches these tails, without derivatives.
+
+    Halving the list of all floating-point numbers needs no bracket and no scale.
+    """
     real = log_below.dtype
     whole = np.dtype(f"i{real.itemsize}")
     largest = np.array(np.inf, real).view(whole)
@@ -39,6 +52,19 @@ def bisect(
     start = jnp.full(shape, -largest, whole), jnp.full(shape, largest, whole)
     found = number(lax.fori_loop(0, 8 * real.itemsize, halve, start)[1])
     return jnp.where(jnp.isnan(log_tails(found)[0] + log_below + log_above), np.nan, found)
+
+
+def with_derivatives(root: Array, log_tails: LogTails, log_below: Array, log_above: Array) -> Array:
+    """The result of `bisect` for a continuous distribution, with its implicit derivatives."""
+
+    @standard_promotion
+    def miss(x: Array) -> Array:
+        below, above = log_tails(x)
+        return jnp.where(log_below < log_above, below - log_below, above - log_above)
+
+    return lax.custom_root(
+        miss, root, lambda _, root: root, lambda linear, y: y / linear(jnp.ones_like(y))
+    )
 
 
 def quantile_nodes(invert: Invert, log_prob: LogProb, rank: int) -> tuple[Array, Array]:

@@ -3,27 +3,30 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
-from jaxmle.distributions.base import Distribution, Shape, as_float, penalty
+from jaxmle.distributions.base import Distribution, Shape
 from jaxmle.distributions.continuous import Normal
-from jaxmle.distributions.foreign import Foreign
-from jaxmle.distributions.gamma import gauss_rule
-from jaxmle.distributions.special import HALF_LOG_2PI
+from jaxmle.distributions.foreign import Foreign, HasLogProb
+from jaxmle.distributions.inputs import as_float
+from jaxmle.distributions.inversion import gauss_rule
+from jaxmle.distributions.special import HALF_LOG_2PI, penalty
+
+DistributionLike = HasLogProb | Sequence[HasLogProb]
 
 
-def as_distribution(given: Any) -> Distribution:
-    """A pair of distributions stands for two independent coordinates."""
+def as_distribution(given: DistributionLike) -> Distribution:
+    """What a combinator was given. A pair of distributions stands for independent coordinates."""
     if isinstance(given, Distribution):
-        return given
-    if isinstance(given, tuple | list) and given:
+        return given.real()
+    if isinstance(given, Sequence) and given and not isinstance(given, str):
         return Independent(given)
-    if not hasattr(given, "log_prob"):
+    if isinstance(given, Sequence) or not hasattr(given, "log_prob"):
         raise TypeError(
             f"Expected a distribution, such as Normal(loc, scale); got {type(given).__name__}."
         )
@@ -31,11 +34,16 @@ def as_distribution(given: Any) -> Distribution:
 
 
 class MultivariateNormal(Distribution):
-    """Correlated normal errors. The `covariance` matrix may hold parameters."""
+    """Correlated normal errors. A value is a vector, along the last axis.
+
+    Args:
+        loc: The mean vector, or one number for all coordinates.
+        covariance: A symmetric, positive definite matrix. It may hold parameters.
+    """
 
     parameters = ("loc", "factor")
 
-    def __init__(self, loc: Any, covariance: Any) -> None:
+    def __init__(self, loc: ArrayLike, covariance: ArrayLike) -> None:
         loc, covariance = as_float(loc), as_float(covariance)
         size = covariance.shape[-1:]
         if (
@@ -73,15 +81,23 @@ class MultivariateNormal(Distribution):
         solve = functools.partial(jax.scipy.linalg.solve_triangular, lower=True)
         return jnp.vectorize(solve, signature="(n,n),(n)->(n)")(self.factor, value - self.loc)
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         volume = jnp.log(jnp.diagonal(self.factor, axis1=-2, axis2=-1)) + HALF_LOG_2PI
         squares = self.standardised(as_float(value)) ** 2
+        # The last term is NaN if the covariance was not symmetric.
         return (
             -0.5 * squares.sum(axis=-1) - volume.sum(axis=-1) + 0 * self.factor.sum(axis=(-2, -1))
         )
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        return self.loc + jnp.einsum("...ij,...j->...i", self.factor, jax.random.normal(key, shape))
+        return self._coloured(jax.random.normal(key, shape))
+
+    def landmarks(self, place: Array) -> list[Array]:
+        return [self._coloured(10 * (place - 0.5))]
+
+    def _coloured(self, z: Array) -> Array:
+        """The inverse of `standardised`."""
+        return self.loc + jnp.einsum("...ij,...j->...i", self.factor, z)
 
     def nodes(self) -> tuple[Array, Array]:
         # Two points on each axis, which is exact for the logarithm of another normal density.
@@ -115,7 +131,7 @@ class Independent(Distribution):
 
     parameters = ("components",)
 
-    def __init__(self, components: Sequence[Any]) -> None:
+    def __init__(self, components: Sequence[HasLogProb]) -> None:
         self.components = tuple(map(as_distribution, components))
 
     @property
@@ -132,13 +148,18 @@ class Independent(Distribution):
             jnp.broadcast_arrays(*(part.variance for part in self.components)), axis=-1
         )
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         pairs = zip(self.components, jnp.unstack(as_float(value), axis=-1), strict=True)
         return functools.reduce(jnp.add, (part.log_prob(column) for part, column in pairs))
 
     def draw(self, key: Array, shape: Shape) -> Array:
         pairs = zip(self.components, jax.random.split(key, shape[-1]), strict=True)
         return jnp.stack([part.draw(own, shape[:-1]) for part, own in pairs], axis=-1)
+
+    def landmarks(self, place: Array) -> list[Array]:
+        own = [part.landmarks(place[..., i]) for i, part in enumerate(self.components)]
+        paths = ([mine[i % len(mine)] for mine in own] for i in range(max(map(len, own))))
+        return [jnp.stack(jnp.broadcast_arrays(*path), axis=-1) for path in paths]
 
     def nodes(self) -> tuple[Array, Array]:
         raise ValueError("Expectations are not available for a pair of distributions; bin it.")

@@ -1,19 +1,24 @@
 """Points with normal errors in both coordinates, scattered about a curve."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from jaxmle.distributions import closure
-from jaxmle.distributions.base import Distribution, Shape, as_float, penalty
-from jaxmle.distributions.special import HALF_LOG_2PI
+from jaxmle.distributions.base import Distribution, Shape
+from jaxmle.distributions.inputs import as_float
+from jaxmle.distributions.special import HALF_LOG_2PI, penalty
 
 SCAN = 33  # trial positions along the curve, from which Newton's method sets out
 MOST_STEPS = 60
+
+# The shifts, their costs, the part of Newton's step to take, whether any still moves, the steps.
+Descent = tuple[Array, Array, Array, Array, Array]
 
 
 class AroundCurve(Distribution):
@@ -25,9 +30,13 @@ class AroundCurve(Distribution):
     parameters = ("curve", "x_error", "y_error")
 
     def __init__(
-        self, curve: Callable[[Array], Any], x_error: Any, y_error: Any, shape: Shape
+        self,
+        curve: Callable[[Array], ArrayLike],
+        x_error: ArrayLike,
+        y_error: ArrayLike,
+        shape: Shape,
     ) -> None:
-        self.curve = closure.of_function(lambda x: jnp.broadcast_to(curve(x), shape), shape)
+        self.curve = closure.of_function(curve, shape)
         self.x_error, self.y_error = (
             jnp.broadcast_to(as_float(e), shape) for e in (x_error, y_error)
         )
@@ -40,7 +49,7 @@ class AroundCurve(Distribution):
     def event_shape(self) -> Shape:
         return (2,)
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         squares = self.standardised(as_float(value)) ** 2
         x_volume = jnp.where(
             self.x_error == 0,
@@ -55,6 +64,7 @@ class AroundCurve(Distribution):
         return jnp.stack([-shift, self._misfit(value, shift)], axis=-1)
 
     def nearest(self, value: Array) -> Array:
+        """The point of the curve that is nearest to each value."""
         x = value[..., 0] + self.x_error * self._shift(value)
         return jnp.stack([x, self.curve(x)], axis=-1)
 
@@ -100,7 +110,7 @@ class AroundCurve(Distribution):
         start = jnp.take_along_axis(trials, costs.argmin(axis=0, keepdims=True), axis=0)[0]
         small = jnp.finfo(zero.dtype).eps ** 0.5
 
-        def advance(state: Any) -> Any:
+        def advance(state: Descent) -> Descent:
             shift, cost, stride, _, count = state
             step = stride * self._newton(value, shift)
             new = self._cost(value, shift + step)

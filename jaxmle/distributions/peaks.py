@@ -1,30 +1,43 @@
 """Line shapes of spectroscopy and particle physics."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
-from jaxmle.distributions.base import Family, Shape, Tails
+from jaxmle.distributions.base import Family, Shape
 from jaxmle.distributions.continuous import Normal
-from jaxmle.distributions.gamma import gauss_rule
+from jaxmle.distributions.inversion import gauss_rule
 from jaxmle.distributions.special import (
     HALF_LOG_2PI,
+    Tails,
     both_tails,
+    deformed_log,
+    divide,
+    expm1_over,
     fold,
+    from_smaller,
+    log_angle_over,
     log_normal_tail,
     log_sigmoid,
+    log_weighted_sum,
+    unit_of,
 )
 
 STEP = 0.5  # of the trapezoid rule for a Voigt profile, whose error is exp(-(π / STEP)²)
 REACH = math.pi / STEP  # the rule's correction for the poles ends here
+FAR = 1000.0  # beyond so many sigmas, three terms of a series in sigma² are right to rounding
 
 
 class CrystalBall(Family):
-    """A normal peak whose tail, from `beta` widths below `loc`, falls as a power `m`."""
+    """A normal peak whose tail, from `beta` widths below `loc`, falls as a power `m`.
+
+    `scale` is the standard deviation of the core, `beta` is positive and `m` exceeds 1, as in
+    SciPy. With `m=inf` the tail is exponential, and `beta=inf` is `Normal(loc, scale)`.
+    """
 
     parameters = ("beta", "m", "loc", "scale")
     beta: Array
@@ -32,48 +45,73 @@ class CrystalBall(Family):
     loc: Array
     scale: Array
 
-    def __init__(self, beta: Any, m: Any, loc: Any = 0.0, scale: Any = 1.0) -> None:
+    def __init__(
+        self, beta: ArrayLike, m: ArrayLike, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0
+    ) -> None:
         self._set(beta, m, loc, scale)
 
     @property
     def valid(self) -> Array:
         return (self.beta > 0) & (self.m > 1) & (self.scale > 0)
 
+    def _bulk(self) -> tuple[Array, Array]:
+        return self.loc, self.scale
+
+    def _joint(self) -> Array:
+        """`beta`, kept finite for the sake of derivatives."""
+        return jnp.minimum(self.beta, jnp.finfo(self.beta.dtype).max / 4)
+
     def _areas(self) -> tuple[Array, Array]:
-        """The logarithms of the areas under the tail and under the whole, for a height of 1."""
-        tail = jnp.log(self.m / (self.beta * (self.m - 1))) - self.beta**2 / 2
-        core = math.sqrt(math.pi / 2) * (1 + lax.erf(self.beta / math.sqrt(2)))
-        return tail, jnp.log(jnp.exp(tail) + core)
+        """The logarithms of the areas under the tail and under the core, for a height of 1."""
+        beta = self._joint()
+        tail = -jnp.log(1 - 1 / self.m) - jnp.log(beta) - beta**2 / 2
+        return tail, jnp.log1p(lax.erf(beta / math.sqrt(2))) + 0.5 * math.log(math.pi / 2)
+
+    def _log_area(self) -> Array:
+        tail, core = self._areas()
+        return core - log_sigmoid(core - tail)
 
     def _split(self, x: Array) -> tuple[Array, Array, Array]:
-        """z, whether it is in the tail, and the logarithm that the tail is a power of."""
-        z = (x - self.loc) * (1 / self.scale)
-        in_tail = z < -self.beta
-        return z, in_tail, jnp.log1p(jnp.where(in_tail, -(z + self.beta) * (self.beta / self.m), 0))
+        """Whether x is in the tail; z in the core; the fall of the log-density along the tail."""
+        beta, offset = self._joint(), x - self.loc
+        in_tail = offset < -beta * self.scale
+        depth = jnp.where(in_tail, -offset - beta * self.scale, 0)
+        fall = deformed_log(depth, self.scale, beta, 1 / self.m)
+        return in_tail, divide(jnp.where(in_tail, 0, offset), self.scale), fall
 
     def _log_density(self, x: Array) -> Array:
-        z, in_tail, depth = self._split(x)
-        shape = jnp.where(in_tail, -(self.beta**2) / 2 - self.m * depth, -z * z / 2)
-        return shape - (self._areas()[1] + jnp.log(self.scale))
+        in_tail, z, fall = self._split(x)
+        shape = jnp.where(in_tail, -(self._joint() ** 2) / 2 - fall, -z * z / 2)
+        return shape - (self._log_area() + jnp.log(self.scale))
 
     def _tails(self, x: Array) -> Tails:
-        (z, in_tail, depth), (tail, whole) = self._split(x), self._areas()
-        normal = both_tails(log_normal_tail(fold(z)), z < 0)[1] + HALF_LOG_2PI
-        return both_tails(jnp.where(in_tail, tail - (self.m - 1) * depth, normal) - whole, in_tail)
+        (in_tail, z, fall), (tail, core) = self._split(x), self._areas()
+        tail_share, unit = log_sigmoid(tail - core), HALF_LOG_2PI - self._log_area()
+        joint, here = log_normal_tail(self._joint()), both_tails(log_normal_tail(fold(z)), z < 0)
+        # The tail's share exceeds what a normal curve has there, so this sum does not cancel.
+        below = log_weighted_sum([1.0, -1.0, 1.0], [tail_share, joint + unit, here[0] + unit])
+        in_core = from_smaller(below, here[1] + unit)
+        outside = both_tails(tail_share - (1 - 1 / self.m) * fall, True)
+        below, above = (jnp.where(in_tail, *pair) for pair in zip(outside, in_core, strict=True))
+        return below, above
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
-        tail, whole = self._areas()
-        depth = (tail - whole - log_below) / (self.m - 1)
-        core = Normal().invert(*both_tails(jnp.minimum(log_above + whole - HALF_LOG_2PI, 0), False))
-        z = jnp.where(depth > 0, -self.beta - self.m / self.beta * jnp.expm1(depth), core)
+        beta, whole = self._joint(), self._log_area()
+        fall = (self._areas()[0] - whole - log_below) / (1 - 1 / self.m)
+        in_tail = fall > 0
+        fall = jnp.where(in_tail, fall, 0)
+        # In the core, a normal curve has the same area above x.
+        above = jnp.where(in_tail, -1, log_above + whole - HALF_LOG_2PI)
+        core = Normal().invert(*both_tails(jnp.minimum(above, 0), False))
+        z = jnp.where(in_tail, -beta - fall / beta * expm1_over(fall / self.m), core)
         return self.loc + self.scale * z
 
     def _moments(self) -> tuple[Array, Array]:
-        """Of z."""
-        (beta, m), (log_tail, whole) = (self.beta, self.m), self._areas()
-        tail, edge = jnp.exp(log_tail - whole), jnp.exp(-(beta**2) / 2 - whole)
-        reach = m / beta / (m - 2)  # the mean distance into the tail
-        square = beta**2 + 2 * beta * reach + 2 * reach * m / beta / (m - 3)
+        """The means of z and of z²."""
+        beta, m, whole = jnp.minimum(self.beta, 1e3), self.m, self._log_area()
+        tail, edge = jnp.exp(self._areas()[0] - whole), jnp.exp(-(beta**2) / 2 - whole)
+        reach = 1 / (beta * (1 - 2 / m))  # the mean distance into the tail
+        square = beta**2 + 2 * beta * reach + 2 * reach / (beta * (1 - 3 / m))
         return edge - tail * (beta + reach), 1 - tail - beta * edge + tail * square
 
     @property
@@ -89,10 +127,11 @@ class CrystalBall(Family):
 
 
 class Voigt(Family):
-    """A normal of deviation `sigma`, convolved with a Cauchy of half width `gamma`, which may be 0.
+    """A normal of deviation `sigma`, convolved with a Cauchy of half width `gamma`.
 
-    The convolution is a trapezoid sum whose nodes straddle x, plus an exact term for the poles
-    (Matta and Reichel, 1971). All its terms are positive, so the wings keep their digits.
+    Either width may be 0. The convolution is a trapezoid sum whose nodes straddle x, plus an exact
+    term for the poles (Matta and Reichel, 1971). All its terms are positive, so the wings keep
+    their digits. Far from the core it is the Cauchy, with corrections in powers of `sigma`.
     """
 
     parameters = ("loc", "sigma", "gamma")
@@ -100,36 +139,83 @@ class Voigt(Family):
     sigma: Array
     gamma: Array
 
-    def __init__(self, loc: Any, sigma: Any, gamma: Any) -> None:
+    def __init__(self, loc: ArrayLike, sigma: ArrayLike, gamma: ArrayLike) -> None:
         self._set(loc, sigma, gamma)
 
     @property
     def valid(self) -> Array:
-        return (self.sigma > 0) & (self.gamma >= 0)
+        return (self.sigma >= 0) & (self.gamma >= 0) & (self.sigma + self.gamma > 0)
 
-    def _reduced(self, value: Array) -> tuple[Array, Array]:
-        unit = 1 / (math.sqrt(2) * self.sigma)
-        x, y = jnp.broadcast_arrays((value - self.loc) * unit, self.gamma * unit)
-        return x, y
+    def _bulk(self) -> tuple[Array, Array]:
+        return self.loc, self.sigma + self.gamma
+
+    def _near(self, offset: Array) -> tuple[Array, Array, Array, Array]:
+        """Whether the trapezoid sum applies; a positive sigma; offset and gamma over √2 sigma."""
+        near = jnp.maximum(jnp.abs(offset), self.gamma) < FAR * self.sigma
+        sigma = jnp.where(self.sigma == 0, 1, self.sigma)
+        x, y = (divide(jnp.where(near, a, 0), math.sqrt(2) * sigma) for a in (offset, self.gamma))
+        return near, sigma, x, y
+
+    def _far(self, offset: Array, near: Array) -> tuple[Array, Array, Array, Array]:
+        """With r² = offset² + gamma²: log r², offset / r², gamma² / r² and sigma² / r²."""
+        offset = jnp.where(near, self.sigma, offset)
+        unit = unit_of(jnp.maximum(jnp.abs(offset), self.gamma))
+        square = (offset * unit) ** 2 + (self.gamma * unit) ** 2
+        lorentzian, normal = ((width * unit) ** 2 / square for width in (self.gamma, self.sigma))
+        return (
+            jnp.log(square) - 2 * jnp.log(unit),
+            offset * unit / square * unit,
+            lorentzian,
+            normal,
+        )
 
     def _log_density(self, value: Array) -> Array:
-        x, y = self._reduced(value)
+        # It is gamma times the wings, plus a core that is all there is at gamma = 0.
+        offset = value - self.loc
+        near, sigma, x, y = self._near(offset)
         weights, gaps = _trapezoid(x)
-        wings = y / math.pi * jnp.sum(weights / (gaps**2 + y[..., None] ** 2), axis=-1)
-        near = jnp.where(y < REACH, y, 0)
-        poles = jnp.where(y < REACH, _pole(x, near) * jnp.cos(2 * x * near), 0)
-        return jnp.log((wings + poles) / (math.sqrt(2) * self.sigma))
+        wings = jnp.sum(weights / (gaps**2 + y[..., None] ** 2), axis=-1)
+        log_square, _, g, s = self._far(offset, near)
+        log_wings = jnp.where(
+            near,
+            jnp.log(wings / 2) - 2 * jnp.log(sigma),
+            jnp.log1p(s * (3 - 4 * g + 3 * s * (5 - 20 * g + 16 * g * g))) - log_square,
+        )
+        cored = jnp.where(near, y < REACH, self.gamma == 0)
+        y = jnp.where(cored, y, 0)
+        normal = Normal(0.0, sigma).log_prob(jnp.where(cored, offset, 0))
+        log_core = jnp.where(cored, normal + math.log(2) + _log_pole(y), -np.inf)
+        return _log_sum(self.gamma, log_wings - math.log(math.pi), jnp.cos(2 * x * y), log_core)
 
     def _tails(self, value: Array) -> Tails:
-        signed, y = self._reduced(value)
-        x = fold(signed)
+        distance = fold(value - self.loc)
+        near, sigma, x, y = self._near(distance)
         weights, gaps = _trapezoid(x)
+        # In the normal's far tail and for a tiny gamma, the two tails just add.
+        adding = ~near | ((x > 6) & (y < 1e-8))
         wings = jnp.sum(weights * jnp.arctan2(y[..., None], gaps), axis=-1) / math.pi
         nodes, shares = gauss_rule(64, x.dtype)
         span = jnp.where(y < REACH, REACH - y, 0)[..., None]
-        s, far = REACH - span * (1 - nodes), x[..., None]
-        poles = jnp.sum(span * shares * _pole(far, s) * jnp.sin(2 * far * s), axis=-1)
-        return both_tails(jnp.log(wings + poles), signed < 0)
+        s, column = REACH - span * (1 - nodes), x[..., None]
+        poles = span * shares * jnp.exp(_log_pole(s) - column**2) * jnp.sin(2 * column * s)
+        summed = jnp.where(adding, 1, wings + 2 / math.sqrt(math.pi) * poles.sum(axis=-1))
+
+        slope = jnp.where(near & adding, jnp.sum(weights / gaps, axis=-1), 1)
+        _, inverse, g, s = self._far(distance, near)
+        angle = log_angle_over(self.gamma, jnp.where(near, self.sigma, distance))
+        blur = s * (1 + 3 * s * (1 - 2 * g)) * inverse * jnp.exp(-angle)
+        log_wings = jnp.where(
+            near,
+            jnp.log(slope / math.sqrt(2)) - jnp.log(sigma),
+            angle + jnp.log1p(jnp.where(near, 0, blur)),
+        )
+        cored = adding & (near | (self.gamma == 0))
+        normal = log_normal_tail(divide(jnp.where(cored, distance, 0), sigma))
+        log_core = jnp.where(cored, normal, -np.inf)
+        added = _log_sum(
+            jnp.where(adding, self.gamma, 1), log_wings - math.log(math.pi), 1.0, log_core
+        )
+        return both_tails(jnp.where(adding, added, jnp.log(summed)), value < self.loc)
 
     @property
     def mean(self) -> Array:
@@ -156,5 +242,12 @@ def _trapezoid(x: Array) -> tuple[Array, Array]:
     return STEP / math.sqrt(math.pi) * jnp.exp(-(nodes**2)), gaps
 
 
-def _pole(x: Array, y: Array) -> Array:
-    return 2 / math.sqrt(math.pi) * jnp.exp(y * y - x * x + log_sigmoid(-2 * REACH * y))
+def _log_pole(y: Array) -> Array:
+    """The part of the correction for the poles that depends on gamma alone."""
+    return y * y + log_sigmoid(-2 * REACH * y)
+
+
+def _log_sum(gamma: Array, log_wings: Array, factor: Array | float, log_core: Array) -> Array:
+    """log(gamma exp(log_wings) + factor exp(log_core)), for a gamma of any size, or 0."""
+    unit = jnp.where(gamma == 0, 1, unit_of(gamma))
+    return log_weighted_sum([gamma * unit, factor], [log_wings - jnp.log(unit), log_core])

@@ -1,21 +1,42 @@
 """Distributions of positive values, and of fractions."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from numpy.typing import ArrayLike
 
-from jaxmle.distributions.base import Family, Shape, Tails, penalty
+from jaxmle.distributions.base import Family, Shape, fanned_out
 from jaxmle.distributions.continuous import Normal
-from jaxmle.distributions.gamma import log_beta, log_beta_tails, log_gamma, log_gamma_tails
-from jaxmle.distributions.special import log1mexp, log1mexp_exp
+from jaxmle.distributions.gamma import (
+    half_deviance,
+    log_binomial,
+    log_gamma_bend,
+    pivot_of,
+    poisson_peak,
+)
+from jaxmle.distributions.incomplete import log_beta_tails, log_gamma_tails
+from jaxmle.distributions.special import (
+    Ratio,
+    Tails,
+    divide,
+    hazard_tails,
+    log_hazard_tails,
+    log_ratio,
+    penalty,
+    with_value,
+)
 
 
 class Positive(Family):
+    """A family of values from 0 up."""
+
     support = (0.0, np.inf)
     outside_support = "negative values"
+
+    def landmarks(self, place: Array) -> list[Array]:
+        # The second path is for a density that spans many decades.
+        return [*super().landmarks(place), self._bulk()[0] * jnp.exp(32 * (place - 0.5))]
 
 
 def _power_at_zero(x: Array, exponent: Array) -> tuple[Array, Array]:
@@ -30,14 +51,14 @@ class Exponential(Positive):
     parameters = positive = ("scale",)
     scale: Array
 
-    def __init__(self, scale: Any = 1.0) -> None:
+    def __init__(self, scale: ArrayLike = 1.0) -> None:
         self._set(scale)
 
     def _log_density(self, x: Array) -> Array:
-        return -x * (1 / self.scale) - jnp.log(self.scale)
+        return -divide(x, self.scale) - jnp.log(self.scale)
 
     def _tails(self, x: Array) -> Tails:
-        return log1mexp(above := -x * (1 / self.scale)), above
+        return hazard_tails(divide(x, self.scale), jnp.log(x) - jnp.log(self.scale))
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         return -self.scale * log_above
@@ -59,7 +80,7 @@ class LogNormal(Positive):
     mu: Array
     sigma: Array
 
-    def __init__(self, mu: Any = 0.0, sigma: Any = 1.0) -> None:
+    def __init__(self, mu: ArrayLike = 0.0, sigma: ArrayLike = 1.0) -> None:
         self._set(mu, sigma)
 
     def _log_density(self, x: Array) -> Array:
@@ -72,6 +93,9 @@ class LogNormal(Positive):
     def invert(self, log_below: Array, log_above: Array) -> Array:
         return jnp.exp(Normal(self.mu, self.sigma).invert(log_below, log_above))
 
+    def landmarks(self, place: Array) -> list[Array]:
+        return [jnp.exp(fanned_out(place, self.mu, self.sigma / 100))]
+
     @property
     def mean(self) -> Array:
         return jnp.exp(self.mu + self.sigma**2 / 2)
@@ -82,24 +106,29 @@ class LogNormal(Positive):
 
 
 class Shaped(Positive):
+    """A family in which x / scale has a distribution that depends on `shape` alone."""
+
     parameters = positive = ("shape", "scale")
     shape: Array
     scale: Array
 
-    def __init__(self, shape: Any, scale: Any = 1.0) -> None:
+    def __init__(self, shape: ArrayLike, scale: ArrayLike = 1.0) -> None:
         self._set(shape, scale)
 
 
 class Gamma(Shaped):
-    """The gamma distribution, with mean `shape * scale`."""
+    """The gamma distribution, with mean `shape * scale`. A rate is 1 / scale."""
 
     def _log_density(self, x: Array) -> Array:
-        log_x, rest = _power_at_zero(x, self.shape - 1)
-        constant = self.shape * jnp.log(self.scale) + log_gamma(self.shape)
-        return (self.shape - 1) * log_x - x * (1 / self.scale) - constant + rest
+        # It is shape / x times the Poisson probability of `shape` at the mean x / scale.
+        shape, (log_x, rest) = self.shape, _power_at_zero(x, self.shape - 1)
+        gap = divide(x, self.scale) - shape
+        weighted_log = shape * (log_x - (jnp.log(self.scale) + jnp.log(pivot_of(shape))))
+        fall = with_value(half_deviance(shape, gap, weighted_log), gap - weighted_log)
+        return (poisson_peak(shape) + jnp.log(shape)) - fall + (rest - log_x)
 
     def _tails(self, x: Array) -> Tails:
-        return log_gamma_tails(self.shape, x / self.scale)
+        return log_gamma_tails(self.shape, divide(x, self.scale), jnp.log(x) - jnp.log(self.scale))
 
     @property
     def mean(self) -> Array:
@@ -118,27 +147,28 @@ class Weibull(Shaped):
 
     def _log_density(self, x: Array) -> Array:
         log_x, rest = _power_at_zero(x, self.shape - 1)
-        power = self.shape * (log_x - jnp.log(self.scale))
+        power = self.shape * log_ratio(x, self.scale, log_x)
         return (
             jnp.log(self.shape) + power - jnp.exp(power + penalty(x == 0, -np.inf)) + (rest - log_x)
         )
 
     def _tails(self, x: Array) -> Tails:
-        power = self.shape * (jnp.log(x) - jnp.log(self.scale))
-        return log1mexp_exp(power), -jnp.exp(power)
+        return log_hazard_tails(self.shape * log_ratio(x, self.scale, jnp.log(x)))
+
+    def _bulk(self) -> tuple[Array, Array]:
+        return self.scale, self.scale / self.shape
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         return self.scale * (-log_above) ** (1 / self.shape)
 
     @property
     def mean(self) -> Array:
-        return self.scale * jnp.exp(log_gamma(1 + 1 / self.shape))
+        return self.scale * jnp.exp(lax.lgamma(1 + 1 / self.shape))
 
     @property
     def variance(self) -> Array:
-        return self.mean**2 * jnp.expm1(
-            log_gamma(1 + 2 / self.shape) - 2 * log_gamma(1 + 1 / self.shape)
-        )
+        u = -1 / self.shape
+        return self.mean**2 * jnp.expm1(u * u * (4 * log_gamma_bend(2 * u) - 2 * log_gamma_bend(u)))
 
 
 class Beta(Family):
@@ -150,17 +180,22 @@ class Beta(Family):
     a: Array
     b: Array
 
-    def __init__(self, a: Any, b: Any) -> None:
+    def __init__(self, a: ArrayLike, b: ArrayLike) -> None:
         self._set(a, b)
 
     def _log_density(self, x: Array) -> Array:
-        (log_x, at_zero) = _power_at_zero(x, self.a - 1)
-        at_one = _power_at_zero(1 - x, self.b - 1)[1]
-        powers = (self.a - 1) * log_x + (self.b - 1) * jnp.log1p(-jnp.where(x == 1, 0, x))
-        return powers - log_beta(self.a, self.b) + (at_zero + at_one)
+        # It is a b / ((a + b) x (1 - x)) times the binomial probability of a hits and b misses.
+        a, b = self.a, self.b
+        log_x, at_zero = _power_at_zero(x, a - 1)
+        log_y, at_one = jnp.log1p(-jnp.where(x == 1, 0, x)), _power_at_zero(1 - x, b - 1)[1]
+        binomial = log_binomial(a, b, b * x - a * (1 - x), (a * log_x, b * log_y))
+        less, more = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+        factor = jnp.log(less) - jnp.log1p(divide(less, more))
+        return binomial + factor + (at_zero + at_one - log_x - log_y)
 
     def _tails(self, x: Array) -> Tails:
-        return log_beta_tails(self.a, self.b, jnp.log(x), jnp.log1p(-x))
+        log_mean = jnp.log(self.b) + jnp.log(x) - jnp.log1p(-x)
+        return log_beta_tails(self.a, Ratio.of(1.0, self.b), self.b * (x / (1 - x)), log_mean)
 
     @property
     def mean(self) -> Array:
@@ -168,7 +203,7 @@ class Beta(Family):
 
     @property
     def variance(self) -> Array:
-        return self.a * self.b / ((self.a + self.b) ** 2 * (self.a + self.b + 1))
+        return self.mean * (self.b / (self.a + self.b)) / (self.a + self.b + 1)
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return jax.random.beta(key, self.a, self.b, shape)

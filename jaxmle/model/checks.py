@@ -8,6 +8,7 @@ import numpy as np
 from jaxmle.model.binding import FACTORS, WEIGHTS
 from jaxmle.model.data import is_readable
 from jaxmle.model.likelihood import Likelihood
+from jaxmle.model.terms import Term
 from jaxmle.model.tracing import Slot
 from jaxmle.model.weighting import already_summed, check_factors, describe
 from jaxmle.solver.arrays import Numeric
@@ -130,6 +131,8 @@ def explain_start(
         missing = [slot.label for slot, array in data if np.isnan(row.get(slot.label, array)).any()]
         if missing:
             cure = f"`data` entry {missing[0]!r} has NaN or missing values: drop those rows."
+        elif rows[at] == -np.inf and (advice := _impossible_advice(term)):
+            cure = advice
         elif rows[at] == -np.inf and any(value < 0 for value in row.values()) and not bad.all():
             cure = (
                 "If the negative value is a count, it is impossible; otherwise choose a `start` "
@@ -143,6 +146,10 @@ def explain_start(
         "W is not finite at the start: the sum of the log-densities overflows. Choose a nearer "
         "`start`."
     )
+
+
+def _impossible_advice(term: Term) -> str:
+    return term.distribution(term.parameters).impossible_advice if term.family else ""
 
 
 def _missing(slot: Slot, values: np.ndarray, source: str) -> ValueError:

@@ -69,8 +69,8 @@ def observe(value: Any, distribution: Any) -> Observed:
             f"its second argument; got {type(distribution).__name__}."
         )
     if not isinstance(distribution, Distribution):
-        return Observed(jnp.asarray(value), Foreign(distribution))
-    return Observed(as_float(value), distribution)
+        distribution = Foreign(distribution)
+    return Observed(distribution.as_value(value), distribution)
 
 
 def observe_xy(

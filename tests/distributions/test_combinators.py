@@ -2,17 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-import mpmath as mp
 import numpy as np
 import numpyro.distributions as numpyro
 import pytest
 from iminuit import Minuit, cost
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import stats
 
 import jaxmle as jm
 from jaxmle import distributions as jd
-from jaxmle.distributions.gamma import log_beta_tails, log_gamma_tails
+from tests.distributions.compiling import quickly
 
 RNG = np.random.default_rng(0)
 EVENTS = np.concatenate([RNG.normal(5, 0.5, 200), RNG.exponential(4, 900)])
@@ -99,7 +98,7 @@ def test_two_dimensional_bins():
     covariance = [[1, 1.2], [1.2, 2]]
     with jax.enable_x64():
         tilted, apart = jax.device_get(
-            jax.jit(
+            quickly(
                 lambda: [
                     jd.Binned(shape, edges, total=1).mean
                     for shape in (
@@ -165,33 +164,10 @@ def test_censored_gamma_in_every_way():
     assert len(fit.plot().axes) == 2
 
 
-def test_incomplete_functions_over_wide_ranges():
-    a, ratio = np.meshgrid([0.01, 0.7, 3, 40, 1e4], [1e-4, 0.5, 0.97, 1, 1.05, 3])
-    a, ratio = a.ravel(), ratio.ravel()
-    b, odds = a[::-1], ratio * a / a[::-1]
-    with jax.enable_x64():
-        gamma = log_gamma_tails(a, a * ratio)
-        beta = log_beta_tails(a, b, -np.log1p(1 / odds), -np.log1p(odds))
-        bend = jax.jit(jax.grad(jax.grad(lambda a: log_gamma_tails(a, 7.0)[1])))(2.5)
-    x = odds / (1 + odds)
-    expected = [
-        special.gammainc(a, a * ratio),
-        special.gammaincc(a, a * ratio),
-        special.betainc(a, b, x),
-        np.where(odds < 1, special.betaincc(a, b, x), special.betainc(b, a, 1 / (1 + odds))),
-    ]
-    assert_allclose(np.exp([*gamma, *beta]), expected, rtol=1e-9, atol=1e-290)
-    assert_allclose(
-        bend,
-        float(mp.diff(lambda a: mp.log(mp.gammainc(a, 7, regularized=True)), 2.5, 2)),
-        rtol=1e-10,
-    )
-
-
 def test_nested_values_and_samples():
     x = np.array([-3, -1, 0, 0.4, 2.5, 3])
 
-    @jax.jit
+    @quickly
     def ours():
         mixture = jd.Mixture([0.3], [jd.Normal(1, 0.5), jd.Truncated(jd.Laplace(), low=-2)])
         cut = jd.Truncated(mixture, -1, 2.5)
@@ -205,8 +181,6 @@ def test_nested_values_and_samples():
             far.quantile(0.5),
             counts.log_prob(1),
             jd.Mixture([0.5, 0.5], [jd.Normal(), jd.Normal(0, -1)]).log_prob(0),
-            jd.NegativeBinomial(3, 1e13).log_prob(5),
-            jd.Multinomial(5, [0.2, 0.8, 0]).log_prob([2, 3, 0]),
         )
 
     def whole(method, x):
@@ -231,8 +205,6 @@ def test_nested_values_and_samples():
         tail.median(),
         np.log(2 / np.expm1(2)),
         np.nan,
-        stats.poisson.logpmf(5, 3),
-        stats.binom.logpmf(2, 5, 0.2),
     ]
     assert_allclose(others, expected, rtol=1e-10)
 
@@ -266,7 +238,7 @@ def test_density_that_misses_a_peak_is_not_ok():
 def test_density_has_tails_moments_and_samples():
     x, peer = np.array([-1, 0.01, 2, 9, 40]), stats.gamma(3)
 
-    @jax.jit
+    @quickly
     def ours():
         density = jd.Density(lambda x: 2 * jnp.log(x) - x, 0, None)
         return (
@@ -301,29 +273,6 @@ def test_correlated_errors():
     assert_allclose(
         fit.loglik, stats.multivariate_normal.logpdf(y, design @ best, size * covariance)
     )
-
-
-class Homemade:
-    def __init__(self, loc, scale):
-        self.loc, self.scale = loc, scale
-
-    def log_prob(self, x):
-        return jax.scipy.stats.norm.logpdf(x, self.loc, self.scale)
-
-
-@pytest.mark.parametrize("family", [numpyro.Normal, Homemade])
-def test_any_object_with_log_prob(family):
-    x = EVENTS[:200]
-    fit = jm.fit(
-        lambda x, loc, scale: jm.observe(x, family(loc, scale)), {"x": x}, {"loc": 4, "scale": 1}
-    )
-    assert_allclose(list(fit.values.values()), [x.mean(), x.std()])
-    if family is Homemade:
-        with pytest.raises(ValueError, match="Homemade has no `sample`"):
-            fit.toys(10)
-    else:
-        assert fit.goodness_of_fit(toys=200).pvalue > 0.01
-        assert len(fit.plot().axes) == 2
 
 
 def test_toys_of_a_foreign_distribution_are_never_stale():
