@@ -23,7 +23,7 @@ from jaxmle.inference.bootstrap import resampled_problems
 from jaxmle.inference.contour import LEVELS, Contour, find_contour, levels_for
 from jaxmle.inference.corner import draw_corner
 from jaxmle.inference.profile import Profile, find_profile
-from jaxmle.inference.profiler import Profiler, has_height
+from jaxmle.inference.profiler import Profiler
 from jaxmle.inference.restart import find_maxima
 from jaxmle.inference.simulation import Simulate, toy_problems
 from jaxmle.inference.small_sample import first_order_bias
@@ -444,7 +444,7 @@ class Fit(summary.Printable):
         if (
             not self._record.shape
             and not precision.under_transform()
-            and not has_height(self._record.solution)
+            and not self._record.solution.at_top
         ):
             raise ValueError(
                 f"{call}() measures from a maximum, and this fit has not reached one. "

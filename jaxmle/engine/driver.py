@@ -16,7 +16,7 @@ from jaxmle.solver.arrays import Numeric, array_module, pairs, put, take
 from jaxmle.solver.maximise import Outcome, is_doubtful, maximise
 from jaxmle.solver.records import Bounds, Lanes, SolverOptions
 from jaxmle.solver.solution import Solution
-from jaxmle.solver.status import Status
+from jaxmle.solver.status import Cause, Status
 
 # The default budgets of steps for one fit. A batch's is lower, because a few hopeless fits would
 # otherwise take most of its time.
@@ -110,7 +110,9 @@ def finish(
             hessian=end.hessian * scale, covariance=end.covariance / scale,
         )  # fmt: skip
     if failed is not None:
-        end = with_failure(end, (failed > 0) & xp.isfinite(end.loglik), Status.STALLED, failed)
+        # NEGATIVE is reported only at the top of W, so that a profile can use its height.
+        applies = xp.where(failed == Cause.NEGATIVE.value, end.at_top, xp.isfinite(end.loglik))
+        end = with_failure(end, (failed > 0) & applies, Status.STALLED, failed)
     if not likelihood.has_even:
         return Outcome(end, basis)
 

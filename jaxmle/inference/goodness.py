@@ -97,7 +97,7 @@ def goodness_of_fit(
             "With `weights` the rows are not draws from the model, so no test of fit is calibrated."
         )
     top, terms = solution.as_batch(), simulation.observed_terms(likelihood)
-    count, usable = len(top.x), has_height(top)
+    count, usable = len(top.x), top.at_top
     table = np.full((count, len(terms) + 1, 3), np.nan)
     methods = np.full(count, "", object)
     if _has_sums(problem):

@@ -11,7 +11,7 @@ from jaxmle.engine.problem import Problem
 from jaxmle.solver.maximise import Outcome
 from jaxmle.solver.records import Bounds, SolverOptions
 from jaxmle.solver.solution import Solution
-from jaxmle.solver.status import Cause, Status
+from jaxmle.solver.status import Cause
 from jaxmle.warning import warn
 
 HIGHER = 1e-3  # a rise above the fit's maximum that is worth reporting
@@ -66,7 +66,7 @@ class Profiler:
             np.broadcast_to(np.asarray(end), self.top.x.shape)
             for end in (problem.lower, problem.upper)
         )
-        self.usable = has_height(self.top) & np.isfinite(self.strength)
+        self.usable = self.top.at_top & np.isfinite(self.strength)
         self._highest: tuple[float, int, np.ndarray] | None = None
 
     def _correct_for_weights(self) -> None:
@@ -183,5 +183,9 @@ class Profiler:
 
 
 def has_height(solution: Solution) -> np.ndarray:
-    """Whether W is at its highest, even if the parameters are not well determined there."""
-    return (solution.status <= Status.NO_MAXIMUM) & (solution.cause != Cause.POLE)
+    """Whether a fit inside a profile or of a toy reached the top of W.
+
+    A negative density there does not count against it. A profile may run into one, and leaving
+    out the toys that do would bias the rest.
+    """
+    return solution.at_top | (solution.cause == Cause.NEGATIVE)

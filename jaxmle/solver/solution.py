@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmle.solver.arrays import Numeric, array_module, diagonals
-from jaxmle.solver.status import Status
+from jaxmle.solver.status import Cause, Status
 
 # A solution leaves a compiled program as one row of numbers, which starts with these.
 LOGLIK, STATUS, CAUSE, STEPS, VECTORS = range(5)
@@ -34,6 +34,11 @@ class Solution(NamedTuple):
     @property
     def ok(self) -> Numeric:
         return self.status <= WORST_OK
+
+    @property
+    def at_top(self) -> Numeric:
+        """Whether W is at its highest, even if the parameters are not well determined there."""
+        return (self.status <= Status.NO_MAXIMUM.value) & (self.cause != Cause.POLE.value)
 
     @property
     def errors(self) -> Numeric:
