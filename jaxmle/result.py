@@ -15,10 +15,10 @@ from jaxmle.display import summary
 from jaxmle.display.messages import message
 from jaxmle.engine import attach, precision
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.ragged import Fits, Ragged, merged, update_source
+from jaxmle.engine.ragged import Ragged, merged, update_source
 from jaxmle.engine.record import Record
 from jaxmle.engine.solve import solve
-from jaxmle.inference import derived, goodness, interval, limit, panels
+from jaxmle.inference import derived, goodness, interval, limit, panels, scores
 from jaxmle.inference.bootstrap import resampled_problems
 from jaxmle.inference.contour import LEVELS, Contour, find_contour, levels_for
 from jaxmle.inference.corner import draw_corner
@@ -323,19 +323,7 @@ class Fit(summary.Printable):
         calibrated by simulation. Giving the number of `toys` forces that.
         """
         source = self._at_maximum("goodness_of_fit")
-        solution = self._record.solution
-
-        def test(fits: Fits, problem: Problem) -> Any:
-            def alone(i: int) -> Problem:
-                if isinstance(source, Ragged):
-                    return source.one(np.asarray(fits)[i])
-                return problem if problem.fits is None else problem.take(i)
-
-            return goodness.goodness_of_fit(problem, solution.take(fits), alone, toys, seed)
-
-        found = merged(source, test)
-        example = source if isinstance(source, Problem) else source.groups[0][1]
-        return goodness.assembled(example, found, single=not self._record.shape)
+        return goodness.goodness_of_fit(source, self._record.solution, toys, seed)
 
     def upper_limit(
         self, name: str, cl: float = 0.95, *, toys: int | None = None, seed: int = 0
@@ -481,7 +469,7 @@ class Fit(summary.Printable):
             and self.ok
             and not precision.under_transform()
         ):
-            notes.append(goodness.score_mismatch(problem, self._record.solution))
+            notes.append(scores.score_mismatch(problem, self._record.solution))
             with precision.scope(problem.settings.dtype):
                 notes.append(DIFFERENCED * is_differenced(problem.executables.plain))
         return tuple(filter(None, dict.fromkeys(notes)))

@@ -1,78 +1,169 @@
-"""Whether the model describes the data."""
+"""Whether the model describes the data.
+
+A p-value comes from the distribution of a χ² or a deviance where that is known well enough, and
+otherwise from toys. The choice rests on each fit's own expected counts.
+"""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.display import summary
-from jaxmle.engine import evaluate
 from jaxmle.engine.problem import Problem
-from jaxmle.inference import misfit, simulation
-from jaxmle.inference.profiler import has_height
+from jaxmle.engine.ragged import Fits, Ragged, merged
+from jaxmle.inference import deviance, residuals, simulation, toy_test
+from jaxmle.inference.residuals import Cells
 from jaxmle.model import checks
-from jaxmle.objective import information
-from jaxmle.objective.objective import Objective
+from jaxmle.model.structure import Structure
+from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Status
 
-EXACT = "against χ²"
-MOMENTS = "against its exact mean and variance"
-SIMULATED = "against simulation"
-# How far a deviance's moments may be from those of χ², in its standard deviations.
-NEGLIGIBLE, MILD = 0.1, 0.25
-MANY_BINS = 1000  # from here on, a deviance is nearly normal whatever the counts
-ALARM, ROUGH_ALARM = 1e-3, 1e-6  # p-values at which a plain fit warns
-MOST_TOYS, FEWEST_TOYS, TOY_ELEMENTS = 1999, 199, 2 * 10**6
-POOR = "The model does not describe the data, so the errors should not be trusted."
+# A plain fit warns if so large a misfit has a chance below `TOO_LARGE`, or so small a one below
+# `TOO_SMALL`. Errors that are a little generous do less harm than errors that are too small.
+TOO_LARGE, TOO_SMALL = 1e-3, 1e-4
+SUSPECT = 1e-6  # a rough p at which a plain fit pays for toys, to get a calibrated one
+NOISELESS = 1e-6  # residuals below this fraction of the signal are those of data without noise
 MOST_CHEAP = 2 * 10**7  # elements, for a check that nobody asked for
-MOST_SIMULATED = 2000  # fits of a batch
+MOST_ELEMENTS = 2**27  # cells times parameters of one fit; a larger one is tested by toys
+CHUNK_ELEMENTS = 2**15  # cells of the fits that are worked on together, to stay in the cache
+MOST_SIMULATED = 100_000  # fits of a batch that need toys
+MOST_SIMULATED_ALONE = 2000  # the same for a ragged batch, whose lengths each compile
+
+POOR = "The model does not describe the data, so the errors should not be trusted."
+TOO_GOOD = (
+    "That is far too small: the data scatter much less than the model says, so the errors should "
+    "not be trusted. Give the data's real σ, or fit it."
+)
 
 
 class Share(NamedTuple):
-    """One term's part in a test."""
+    """One term's part in a test of fit."""
 
-    statistic: Any
-    dof: Any
-    pvalue: Any
+    statistic: Numeric
+    dof: Numeric  # its values, less its share of the fitted parameters
+    pvalue: Numeric
     name: str  # of the statistic
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Goodness(summary.Printable):
-    """A test of fit. A small `pvalue` says that the model is wrong, and its errors with it."""
+    """A test of fit. A small `pvalue` says that the model is wrong, and its errors with it.
 
-    statistic: Any
-    dof: Any  # values less fitted parameters
-    pvalue: Any
-    method: Any  # which statistic, and what it was judged against
+    For a batch, each number is an array with an element for each fit.
+
+    Attributes:
+        statistic: The sum of the statistics of the terms.
+        dof: The number of values, less that of the fitted parameters.
+        pvalue: The chance of a misfit at least as large, if the model is right. It is NaN for a
+            fit without a maximum, and for one with no degree of freedom left.
+        method: Which statistic it is, and what it was judged against.
+        terms: The same three numbers for each term, by its name.
+    """
+
+    statistic: Numeric
+    dof: Numeric
+    pvalue: Numeric
+    method: str | np.ndarray
     terms: dict[str | None, Share]
 
     def _summary(self) -> summary.Summary:
-        if np.ndim(self.pvalue):
+        if not isinstance(self.method, str):
             low = np.count_nonzero(self.pvalue < 0.01)
-            return summary.Summary(
-                f"{len(self.pvalue):,} tests of fit: {low:,} with p < 0.01",
-                "; ".join(np.unique(self.method)),
-                [],
-                [],
-            )
+            methods = {method.split(" of ")[0] for method in self.method.tolist()}
+            title = f"{len(self.pvalue):,} tests of fit: {low:,} with p < 0.01"
+            return summary.Summary(title, "; ".join(sorted(methods)), [], [])
         rows = [
-            [
-                str(name),
-                f"{share.name} = {share.statistic:.4g}",
-                f"{share.dof:.1f}",
-                f"{share.pvalue:.3g}",
-            ]
-            for name, share in self.terms.items()
+            [str(term), f"{name} = {statistic:.4g}", f"{dof:.1f}", f"{pvalue:.3g}"]
+            for term, (statistic, dof, pvalue, name) in self.terms.items()
         ]
         table = [["term", "statistic", "dof", "p"], *rows] if len(rows) > 1 else []
-        return summary.Summary(
-            _sentence(self.statistic, self.dof, self.pvalue, self.method), "", [], table
-        )
+        sentence = _sentence(self.statistic, self.dof, self.pvalue, self.method)
+        return summary.Summary(sentence, "", [], table)
+
+
+class _Tests(NamedTuple):
+    """A row for each fit. The columns are the whole, and then each term."""
+
+    statistic: np.ndarray
+    dof: np.ndarray
+    pvalue: np.ndarray  # NaN where it needs toys
+    method: np.ndarray  # of the whole
+    lower_tail: np.ndarray  # of the whole; at least the chance of so small a statistic
+
+    @staticmethod
+    def blank(fits: int, terms: int) -> "_Tests":
+        numbers = np.full((3, fits, terms + 1), np.nan)
+        method = np.full(fits, "not tested: no maximum", object)
+        return _Tests(numbers[0], numbers[1], numbers[2], method, np.ones(fits))
+
+    def put(self, fits: np.ndarray, other: "_Tests") -> None:
+        for ours, theirs in zip(self, other, strict=True):
+            ours[fits] = theirs
+
+
+def goodness_of_fit(
+    source: Problem | Ragged, solution: Solution, toys: int | None, seed: int
+) -> Goodness:
+    """See `Fit.goodness_of_fit`."""
+
+    def test(fits: Fits, problem: Problem) -> _Tests:
+        checks.require_distributions(problem.likelihood, "goodness_of_fit()")
+        if problem.likelihood.weighted:
+            raise ValueError(
+                "With `weights` the rows are not draws from the model, so no test of fit is "
+                "calibrated."
+            )
+        top = solution.take(fits).as_batch()
+        tests = _without_toys(problem, top)
+        if toys is not None:
+            tests.pvalue[:] = np.nan
+        pending = np.flatnonzero(_lacks_pvalue(tests).any(axis=1) & top.at_top)
+        # The padding of a ragged batch is no part of a fit's data, so each is simulated alone.
+        alone = isinstance(source, Ragged)
+        _check_affordable(len(pending), MOST_SIMULATED_ALONE if alone else MOST_SIMULATED)
+        for some in pending[:, None] if alone else [pending] * bool(len(pending)):
+            if isinstance(source, Ragged):
+                own = source.one(np.asarray(fits)[some[0]])
+            else:
+                own = _part(problem, some)
+            _add_simulation(tests, some, own, top.take(some), toys, seed)
+        return tests
+
+    tests: _Tests = merged(source, test)
+    structure = (
+        source if isinstance(source, Problem) else source.groups[0][1]
+    ).likelihood.structure
+    single = not np.ndim(solution.status)
+    statistic, dof, pvalue = (table[0] if single else table.T for table in tests[:3])
+    terms = {
+        term.name: Share(statistic[i], dof[i], pvalue[i], toy_test.name_of(structure, term))
+        for i, term in enumerate(structure.observed_terms, 1)
+    }
+    whole = int(dof[0]) if single and dof[0].is_integer() else dof[0]
+    return Goodness(statistic[0], whole, pvalue[0], tests.method[0 if single else ...], terms)
+
+
+def quick_look(problem: Problem, solution: Solution) -> tuple[str, bool]:
+    """A line for the summary of one fit, if its test is cheap, and whether to warn with it."""
+    likelihood, structure = problem.likelihood, problem.likelihood.structure
+    if not residuals.are_sums(structure) or likelihood.weighted or likelihood.largest > MOST_CHEAP:
+        return "", False
+    top = solution.as_batch()
+    cells = residuals.cells_at(problem, top.x)
+    tests = _by_sums(problem, top, cells, apart=False, most_elements=MOST_CHEAP)
+    if _lacks_pvalue(tests)[0, 0] and _is_suspect(structure, cells, tests.statistic[0, 0]):
+        _add_simulation(tests, np.zeros(1, int), problem, top, None, 0)
+    statistic, dof, pvalue = (table[0, 0] for table in tests[:3])
+    if np.isnan(pvalue):
+        return "", False
+    line = _sentence(statistic, dof, pvalue, tests.method[0]) + "."
+    if pvalue < TOO_LARGE:
+        return f"{line} {POOR}", True
+    if tests.lower_tail[0] < TOO_SMALL and not _is_noiseless(top, cells, statistic):
+        return f"{line} {TOO_GOOD}", True
+    return line, False
 
 
 def _sentence(statistic: float, dof: float, pvalue: float, method: str) -> str:
@@ -82,73 +173,40 @@ def _sentence(statistic: float, dof: float, pvalue: float, method: str) -> str:
     )
 
 
-def goodness_of_fit(
-    problem: Problem,
-    solution: Solution,
-    alone: Callable[[int], Problem],
-    toys: int | None,
-    seed: int,
-) -> dict[str, Any]:
-    """The fields of a `Goodness`, as arrays over the fits. `alone(i)` is fit i by itself."""
-    likelihood = problem.likelihood
-    checks.require_distributions(likelihood, "goodness_of_fit()")
-    if likelihood.weighted:
+def _is_suspect(structure: Structure, cells: list[Cells], statistic: float) -> bool:
+    """Whether a misfit would be huge even at the true parameters, and toys can be drawn."""
+    with np.errstate(all="ignore"):
+        rough = deviance.before_fitting(cells).upper_tail(np.array([statistic]))[0]
+    if not rough < SUSPECT:
+        return False
+    try:
+        structure.require_replaceable("This")
+    except ValueError:
+        return False
+    return True
+
+
+def _is_noiseless(top: Solution, cells: list[Cells], statistic: float) -> bool:
+    """Whether the data lie on the model, as when someone tries a fit on its own prediction."""
+    counts = sum(own.total(own.expected)[0] for own in cells if own.expected is not None)
+    signal = counts + np.abs(top.x[0]) @ np.abs(top.hessian[0]) @ np.abs(top.x[0])
+    return bool(statistic <= max(NOISELESS, 10 * np.finfo(top.x.dtype).eps) ** 2 * signal)
+
+
+def _lacks_pvalue(tests: _Tests) -> np.ndarray:
+    return np.isnan(tests.pvalue) & (tests.dof > 1e-6)
+
+
+def _check_affordable(count: int, most: int) -> None:
+    if count > most:
         raise ValueError(
-            "With `weights` the rows are not draws from the model, so no test of fit is calibrated."
+            f"{count:,} of these fits need toys for their test, and the limit is {most:,}. Test a "
+            f"part at a time, as in fits[:{most}].goodness_of_fit()."
         )
-    top, terms = solution.as_batch(), simulation.observed_terms(likelihood)
-    count, usable = len(top.x), top.at_top
-    table = np.full((count, len(terms) + 1, 3), np.nan)
-    methods = np.full(count, "", object)
-    if _has_sums(problem):
-        table, methods, rough = _by_sums(problem, top, apart=len(terms) > 1)
-        # An approximation has to do in a large batch with enough bins, and for repeated rows.
-        rough &= (count <= MOST_SIMULATED) | (table[:, 0, 1] < 10)
-        if toys is not None or (rough.any() and not alone(0).likelihood.repeated):
-            methods[rough | (toys is not None)] = ""
-    pending = np.flatnonzero(usable & (methods == ""))
-    if len(pending) > MOST_SIMULATED:
-        raise ValueError(
-            f"{len(pending):,} of these fits need a simulation each, and the limit is "
-            f"{MOST_SIMULATED:,}. Test a part, as in fits[:100].goodness_of_fit()."
-        )
-    for i in pending.tolist():
-        table[i], methods[i] = _by_simulation(alone(i), top.take(i), toys, seed)
-    table[~usable], methods[~usable] = np.nan, "not tested: no maximum"
-    return {"table": table, "methods": methods}
 
 
-def assembled(problem: Problem, found: dict[str, Any], single: bool) -> Goodness:
-    likelihood = problem.likelihood
-    table = found["table"][0] if single else np.moveaxis(found["table"], 0, -1)
-    statistic, dof, pvalue = table[0]
-    terms = {
-        term.name: Share(row[0], row[1], row[2], misfit.name_of(likelihood, term))
-        for term, row in zip(simulation.observed_terms(likelihood), table[1:], strict=True)
-    }
-    whole = single and float(dof).is_integer()
-    return Goodness(
-        statistic, int(dof) if whole else dof, pvalue, found["methods"][0 if single else ...], terms
-    )
-
-
-def quick_look(problem: Problem, solution: Solution) -> tuple[str, bool]:
-    """A line for the summary, if the test is cheap, and whether the fit is clearly poor."""
-    likelihood = problem.likelihood
-    if not _has_sums(problem) or likelihood.weighted or likelihood.largest > MOST_CHEAP:
-        return "", False
-    table, (method,), (rough,) = _by_sums(problem, solution.as_batch(), apart=False)
-    statistic, dof, pvalue = table[0, 0]
-    poor = pvalue < (ROUGH_ALARM if rough else ALARM)
-    if not dof > 0 or (rough and not poor):
-        return "", False
-    line = _sentence(statistic, dof, pvalue, method) + "."
-    return (f"{line} {POOR}" if poor else line), poor
-
-
-def _has_sums(problem: Problem) -> bool:
-    likelihood = problem.likelihood
-    return all(term.family and misfit.kind_of(likelihood, term) for term in likelihood.terms)
+def _part(problem: Problem, fits: np.ndarray) -> Problem:
+    return problem if problem.fits is None else problem.take(fits)
 
 
 def _fitted(top: Solution) -> np.ndarray:
@@ -156,136 +214,78 @@ def _fitted(top: Solution) -> np.ndarray:
     return np.count_nonzero(~top.held, axis=-1) - (top.status == Status.NOT_IDENTIFIED.value)
 
 
+def _without_toys(problem: Problem, top: Solution) -> _Tests:
+    """All that can be said without simulation. For some terms that is only their `dof`."""
+    structure = problem.likelihood.structure
+    sizes = np.array([structure.size_of_values(term) for term in structure.observed_terms])
+    tests, usable = _Tests.blank(len(top.x), len(sizes)), np.flatnonzero(top.at_top)
+    if not residuals.are_sums(structure):
+        left = 1 - _fitted(top)[usable, None] / sizes.sum()
+        tests.dof[usable] = np.round(left * np.append(sizes.sum(), sizes), 9)
+        return tests
+    together = max(CHUNK_ELEMENTS // sizes.sum(), 1)
+    for fits in (usable[i : i + together] for i in range(0, len(usable), together)):
+        some, ends = _part(problem, fits), top.take(fits)
+        cells = residuals.cells_at(some, ends.x)
+        tests.put(fits, _by_sums(some, ends, cells, len(sizes) > 1, MOST_ELEMENTS))
+    return tests
+
+
+@np.errstate(all="ignore")
 def _by_sums(
-    problem: Problem, top: Solution, apart: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(statistic, dof, p) of the whole and of each term, the methods, and where they are rough."""
-    covariance, function = np.nan_to_num(top.covariance), misfit.Moments(apart)
-    if problem.fits is None:
-        found = jax.tree.map(
-            lambda a: a[None], evaluate.call(problem, function, top.x[0], covariance[0])
-        )
-    else:
-        found = evaluate.call_each(problem, function, top.x, covariance)
-    terms = misfit.Sums(*np.array(found, float).transpose(1, 2, 0))
-    whole = misfit.Sums(*(field.sum(axis=1, keepdims=True) for field in terms))._replace(
-        leverage=_fitted(top)[:, None]
-    )
-    terms = terms._replace(absorbed=0 * terms.absorbed) if apart else whole
-    sums = misfit.Sums(*map(np.column_stack, zip(whole, terms, strict=True)))
+    problem: Problem, top: Solution, cells: list[Cells], apart: bool, most_elements: int
+) -> _Tests:
+    """The tests of χ² and deviances. Unless `apart`, each term's column repeats the whole."""
 
-    dof, mean = sums.count - sums.leverage, sums.mean - sums.leverage
-    variance = sums.variance - sums.absorbed - 2 * sums.leverage
-    with np.errstate(all="ignore"):
-        departure = sums.departure / np.sqrt(2 * dof)
-        exact = ~(departure > NEGLIGIBLE)
-        pvalue = np.where(
-            exact,
-            _chi2_sf(dof, sums.statistic),
-            _chi2_sf(2 * mean**2 / variance, sums.statistic * 2 * mean / variance),
-        )
-    rough = (departure > MILD) & ~((dof >= MANY_BINS) & (variance > MANY_BINS / 10))
-    names = " and ".join(
-        dict.fromkeys(misfit.kind_of(problem.likelihood, t) or "" for t in problem.likelihood.terms)
-    )
-    methods = np.array(
-        [f"{names} {MOMENTS}", names if names == misfit.CHI2 else f"{names} {EXACT}"], object
-    )
-    table = np.stack([sums.statistic, dof, np.where(dof > 1e-6, pvalue, np.nan)], axis=-1)
-    return table, methods[exact[:, 0].astype(int)], rough[:, 0]
+    def with_whole(parts: list[np.ndarray]) -> np.ndarray:
+        whole = np.sum(parts, axis=0)
+        return np.column_stack([whole, *(parts if apart else [whole] * len(parts))])
 
+    statistic = with_whole([own.total(own.misfit) for own in cells])
+    departure = with_whole([deviance.departure(own) for own in cells])
+    dof = with_whole([own.count() for own in cells])
+    dof[:, : 1 if apart else None] -= _fitted(top)[:, None]
+    exact = departure[:, 0] <= deviance.NEGLIGIBLE * np.sqrt(2 * np.abs(dof[:, 0]))
+    pvalue = np.full(dof.shape, np.nan)
+    pvalue[:, 0] = np.where(exact, deviance.chi2_tail(dof[:, 0], statistic[:, 0]), np.nan)
+    lower_tail = np.where(exact, deviance.chi2_tail(dof[:, 0], statistic[:, 0], upper=False), 1)
 
-def _chi2_sf(dof: np.ndarray, statistic: np.ndarray) -> np.ndarray:
-    from scipy.special import chdtrc
+    elements = sum(own.misfit[0].size for own in cells) * top.x.shape[1]
+    if (apart or not exact.all()) and elements <= most_elements:
+        given = deviance.Conditional(cells, residuals.fitted_directions(problem, top, cells))
+        every = list(range(len(cells)))
+        for column, chosen in enumerate([every] + [[i] for i in every if apart]):
+            if column:
+                dof[:, column] -= cells[chosen[0]].total(given.leverages[chosen[0]])
+            cumulants, error = given.cumulants(chosen)
+            distance = departure[:, column] / np.sqrt(2 * dof[:, column])
+            wanted = deviance.are_enough(cumulants, error, distance) & np.isnan(pvalue[:, column])
+            pvalue[wanted, column] = cumulants.upper_tail(statistic[:, column])[wanted]
+            if not column:
+                # The three cumulants end abruptly on the left, where a normal tail is cautious.
+                pull = (statistic[:, 0] - cumulants.mean) / np.sqrt(cumulants.variance)
+                below = deviance.chi2_tail(np.ones(1), np.minimum(pull, 0) ** 2)
+                lower_tail = np.where(wanted, below, lower_tail)
+    pvalue = np.where(dof > 1e-6, pvalue if apart else pvalue[:, :1], np.nan)
 
-    return chdtrc(dof, np.maximum(statistic, 0))
+    structure = problem.likelihood.structure
+    names = " and ".join(dict.fromkeys(toy_test.name_of(structure, t) for t in structure.terms))
+    against_chi2 = names if names == residuals.CHI2 else f"{names} against χ²"
+    methods = np.array([f"{names} against its own moments", against_chi2], object)
+    return _Tests(statistic, dof, pvalue, methods[exact.astype(int)], lower_tail)
 
 
-def _by_simulation(
-    problem: Problem, top: Solution, count: int | None, seed: int
-) -> tuple[np.ndarray, str]:
-    """The ranks of the data's statistics among those of toys, combined by Fisher's method."""
-    likelihood = problem.likelihood
-    terms = simulation.observed_terms(problem.likelihood)
-    sizes = np.array([likelihood.program.size(term.value or term.rows) for term in terms])
-    count = count or int(np.clip(TOY_ELEMENTS // sizes.sum(), FEWEST_TOYS, MOST_TOYS))
-    statistics, seen = zip(*evaluate.call(problem, misfit.probes, top.x), strict=True)
-    samples = [[own[None] for own in seen]]
+def _add_simulation(
+    tests: _Tests, fits: np.ndarray, problem: Problem, top: Solution, toys: int | None, seed: int
+) -> None:
+    """Fill in the p-values that some fits lack. `problem` and `top` are of those fits alone."""
+    lacking = _lacks_pvalue(tests)[fits]
     try:
-        for toys in simulation.toy_problems(problem.with_covariance("hessian"), top.x, count, seed):
-            found = simulation.maximised(toys, top.x)
-            samples.append(
-                [
-                    own[has_height(found)]
-                    for _, own in evaluate.call_each(toys, misfit.probes, found.x)
-                ]
-            )
+        statistics, pvalues, methods = toy_test.by_simulation(problem, top, toys, seed)
     except simulation.CannotSimulate as error:
-        raise ValueError(f"This test of fit needs toys. {error.args[0]}") from None
-    columns = [np.concatenate(parts) for parts in zip(*samples, strict=True)]
-    # Sums of squares add up, which is stronger than combining their ranks.
-    pairs = [
-        (own, bool(misfit.kind_of(likelihood, t))) for own, t in zip(columns, terms, strict=True)
-    ]
-    additive = [own[:, :1] for own, is_sum in pairs if is_sum]
-    others = [own[:, is_sum:] for own, is_sum in pairs]
-    whole = np.column_stack([sum(additive), *others] if additive else others)
-
-    if _has_sums(problem):
-        dofs = _by_sums(problem, top.take(None), len(terms) > 1)[0][0, :, 1]
-    else:
-        dofs = np.append(sizes.sum(), sizes) * (1 - _fitted(top) / sizes.sum())
-    pvalues = [_combined(own) for own in (whole, *columns)]
-    names = " and ".join(dict.fromkeys(misfit.name_of(likelihood, term) for term in terms))
-    runs = " and runs of residuals" * any(own.shape[1] > 1 for own in columns)
-    table = np.column_stack([[sum(statistics), *statistics], np.round(dofs, 9), pvalues])
-    return table, f"{names}{runs} {SIMULATED} of {len(whole) - 1} toys"
-
-
-def _combined(columns: np.ndarray) -> float:
-    """The p-value of the first row among all rows. Ties count half."""
-
-    def chances(column: np.ndarray) -> np.ndarray:
-        column = np.round(column, 7)
-        ordered = np.sort(column)
-        below = (
-            np.searchsorted(ordered, column) + np.searchsorted(ordered, column, "right") - 1
-        ) / 2
-        return 1 - below / len(column)
-
-    return float(chances(-np.log(list(map(chances, columns.T))).sum(axis=0))[0])
-
-
-def score_mismatch(problem: Problem, solution: Solution) -> str:
-    """For bare log-densities: a remark if the scores scatter unlike the curvature."""
-    likelihood, size = problem.likelihood, problem.layout.size
-    bare = any(term.family is None for term in filter(likelihood.has_rows, likelihood.terms))
-    if not bare or problem.settings.covariance == "sandwich" or likelihood.weighted or not size:
-        return ""
-    if any(map(likelihood.hides_rows, likelihood.terms)) or likelihood.largest * size > MOST_CHEAP:
-        return ""
-    errors = np.asarray(solution.errors)
-    basis = np.nan_to_num(np.asarray(solution.covariance) / errors)
-    with np.errstate(all="ignore"):
-        ratio, fourth = evaluate.call(problem, _score_moments, solution.x, basis)
-        # The fourth moment says how many rows the ratio rests on, and so how far it may stray.
-        clear = np.abs(np.log(ratio)) > np.maximum(0.7, 5 * np.sqrt(fourth) / ratio)
-    clear &= (errors > 0) & ((ratio > 1) | (likelihood.observations > 10 * size))
-    if not clear.any():
-        return ""
-    worst = np.where(clear, np.abs(np.log(np.where(clear, ratio, 1))), 0).argmax()
-    return (
-        f"The scores of the rows scatter {np.sqrt(ratio[worst]):.2g} times as widely as the "
-        f"curvature implies, for {problem.layout.names[worst]}. That is a mismatch between model "
-        "and data, so the errors should not be trusted; covariance='sandwich' gives errors that "
-        "allow for it."
-    )
-
-
-def _score_moments(
-    objective: Objective, x: jax.Array, basis: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    second, fourth = information.sum_of_scores(
-        objective, x, basis, lambda s: jnp.stack([(s**2).sum(0), (s**4).sum(0)])
-    )
-    return second + jnp.diag(information.of_constraints(objective, x, basis)), fourth
+        if lacking[:, 0].any():
+            raise ValueError(f"This test of fit needs toys. {error.args[0]}") from None
+        return
+    tests.statistic[fits] = np.where(lacking, statistics, tests.statistic[fits])
+    tests.pvalue[fits] = np.where(lacking, pvalues, tests.pvalue[fits])
+    tests.method[fits] = np.where(lacking[:, 0], methods, tests.method[fits])

@@ -39,8 +39,8 @@ class CannotSimulate(ValueError):
         return f"{self.args[0]} Otherwise pass {SIMULATE}."
 
 
-def chunks(problem: Problem, count: Any, seed: Any) -> list[np.ndarray]:
-    """Rows (seed, number) for each of `count` samples, in groups that fit in memory."""
+def check_request(count: Any, seed: Any) -> None:
+    """Refuse a number of samples, or a seed, that is not one."""
     if (
         isinstance(count, bool)
         or not isinstance(count, numbers.Integral)
@@ -51,6 +51,11 @@ def chunks(problem: Problem, count: Any, seed: Any) -> list[np.ndarray]:
         )
     if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**32:
         raise ValueError(f"`seed` must be a whole number from 0 to 2**32 - 1; got {seed!r}.")
+
+
+def chunks(problem: Problem, count: Any, seed: Any) -> list[np.ndarray]:
+    """Rows (seed, number) for each of `count` samples, in groups that fit in memory."""
+    check_request(count, seed)
     seeds = np.column_stack([np.full(int(count), seed), np.arange(int(count))]).astype(np.uint32)
     size = sum(map(problem.likelihood.structure.size_of_values, problem.likelihood.terms))
     return np.array_split(seeds, min(math.ceil(int(count) * size / MOST_ELEMENTS), int(count)))
@@ -67,6 +72,14 @@ def toy_problems(
             data = _simulated(problem, simulate, truth, seeds)
             yield update_problem(problem._replace(settings=settings), truth, data, None, None)
         return
+    yield from (toys_at(problem, truth, seeds) for seeds in groups)
+
+
+def toys_at(problem: Problem, truth: np.ndarray, seeds: np.ndarray) -> Problem:
+    """A toy for each row (seed, number). `truth` is one point, or has a row for each toy.
+
+    In a batch, toy i takes the place of the data of fit i.
+    """
     try:
         problem.likelihood.structure.require_replaceable("Simulation")
     except CannotReplace as error:
@@ -74,12 +87,12 @@ def toy_problems(
     draw = _Draw(
         tuple(_capacity(problem, truth, term) for term in observed_terms(problem.likelihood))
     )
-    for seeds in groups:
-        try:
-            drawn = evaluate.call_each(problem, draw, seeds, shared=(truth,))
-        except ValueError as error:
-            raise CannotSimulate(str(error)) from None
-        yield _with_values(problem, truth, drawn)
+    own, shared = ((), (truth,)) if truth.ndim == 1 else ((truth,), ())
+    try:
+        drawn = evaluate.call_each(problem, draw, seeds, *own, shared=shared)
+    except ValueError as error:
+        raise CannotSimulate(str(error)) from None
+    return _with_values(problem, truth, drawn)
 
 
 def observed_terms(likelihood: Likelihood) -> list[Term]:
@@ -105,7 +118,8 @@ def _capacity(problem: Problem, truth: np.ndarray, term: Term) -> int | None:
     """Room for a sample of random size, which it exceeds less than once in 10¹²."""
     if term.distribution(term.parameters).has_fixed_size:
         return None
-    total = float(evaluate.call(problem, _Total(problem.likelihood.terms.index(term)), truth))
+    call = evaluate.call if truth.ndim == 1 else evaluate.call_each
+    total = float(np.max(call(problem, _Total(problem.likelihood.terms.index(term)), truth)))
     # Rounding up keeps similar fits from compiling again.
     return math.ceil(2 ** (math.ceil(4 * math.log2(total + 7.5 * math.sqrt(total) + 15)) / 4))
 

@@ -9,7 +9,7 @@ from scipy import stats
 
 import jaxmle as jm
 from jaxmle.demo import CCN_DATA
-from jaxmle.distributions import Normal, Poisson
+from jaxmle.distributions import Bernoulli, Multinomial, Normal, Poisson
 
 X = np.linspace(-1, 1, 60)
 
@@ -41,31 +41,103 @@ def test_poor_fit_warns_and_each_term_is_reported():
     assert test.terms["bad"].pvalue < 1e-20 < 0.05 < test.terms["good"].pvalue
 
 
-@pytest.mark.parametrize(
-    ("bins", "rate"), [(6, 0.8), (6, 20), (60, 0.3), (60, 5), (10_000, 0.3), (10_000, 5)]
-)
-def test_p_is_uniform(bins, rate):
-    x, repeats = np.linspace(-1, 1, bins), 200
-    n = np.random.default_rng(bins).poisson(rate * np.exp(0.3 * x), (repeats, bins))
-    n = n[n.sum(axis=1) > 2]
-    fits = jm.fit_batch(counts, {"n": jm.each(n), "x": x}, {"rate": rate, "slope": 0})
-    pvalues = fits[fits.ok].goodness_of_fit(toys=200 if bins < 100 and rate < 20 else None).pvalue
+def assert_uniform(pvalues, alpha=0.05):
+    """Over the whole range, and in the tail, where it matters."""
     assert stats.kstest(pvalues, "uniform").pvalue > 1e-3
+    assert stats.binomtest(int(np.sum(pvalues < alpha)), len(pvalues), alpha).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("rate", [0.3, 20])
-def test_p_is_uniform_over_very_many_bins(rate):
-    x, rng = np.linspace(-1, 1, 10**5), np.random.default_rng(0)
-    n = rng.poisson(rate, (60, len(x)))
+def batch_of_counts(bins, rate, repeats):
+    x = np.linspace(-1, 1, bins)
+    n = np.random.default_rng(bins).poisson(rate * np.exp(0.3 * x), (repeats, bins))
     fits = jm.fit_batch(counts, {"n": jm.each(n), "x": x}, {"rate": rate, "slope": 0})
-    assert stats.kstest(fits.goodness_of_fit().pvalue, "uniform").pvalue > 1e-3
+    return fits[fits.ok]
+
+
+@pytest.mark.parametrize(
+    ("bins", "rate", "repeats", "method"),
+    [
+        (60, 200, 3000, "against χ²"),
+        (60, 5, 3000, "moments"),
+        (60, 0.7, 3000, "moments"),
+        (60, 0.2, 300, "simulation"),
+        (10**5, 0.3, 30, "moments"),
+        (10**5, 20, 30, "moments"),
+    ],
+)
+def test_p_is_uniform(bins, rate, repeats, method):
+    test = batch_of_counts(bins, rate, repeats).goodness_of_fit()
+    assert method in test.method[0]
+    assert_uniform(test.pvalue)
+
+
+def test_p_of_a_fit_is_the_same_in_any_batch():
+    fits = batch_of_counts(60, 0.2, 12)
+    pvalues = fits.goodness_of_fit().pvalue
+    assert fits[5:2:-1].goodness_of_fit().pvalue.tolist() == pvalues[5:2:-1].tolist()
+    assert fits[4].goodness_of_fit().pvalue == pvalues[4]
+    assert fits[4].goodness_of_fit(seed=1).pvalue != pvalues[4]
+
+
+def test_p_of_each_term_is_uniform_though_a_constraint_is_mostly_fitted():
+    def model(n, x, known, rate, slope):
+        return {"n": counts(n, x, rate, slope), "known": jm.observe(known, Normal(slope, 0.03))}
+
+    rng = np.random.default_rng(0)
+    n, known = rng.poisson(3, (2000, 60)), rng.normal(0, 0.03, 2000)
+    data = {"n": jm.each(n), "x": X, "known": jm.each(known)}
+    test = jm.fit_batch(model, data, {"rate": 3, "slope": 0}).goodness_of_fit()
+    assert test.terms["known"].dof.max() < 0.1
+    for part in (test, *test.terms.values()):
+        assert_uniform(part.pvalue)
+
+
+def test_p_is_uniform_with_a_fixed_total():
+    def model(n, slope):
+        return jm.observe(n, Multinomial(90, logits=slope * X))
+
+    n = np.random.default_rng(0).multinomial(90, np.full(60, 1 / 60), 2000)
+    test = jm.fit_batch(model, {"n": jm.each(n)}, {"slope": 0}).goodness_of_fit()
+    assert set(test.dof) == {58}
+    assert_uniform(test.pvalue)
+
+
+def test_p_is_uniform_for_single_trials():
+    def model(y, x, a, b):
+        return jm.observe(y, Bernoulli(logits=a + b * x))
+
+    y = np.random.default_rng(0).random((100, 60)) < 1 / (1 + np.exp(-X))
+    fits = jm.fit_batch(model, {"y": jm.each(y), "x": X}, {"a": 0, "b": 0})
+    assert_uniform(fits.goodness_of_fit(toys=99).pvalue)
 
 
 def test_false_alarms_are_rare(recwarn):
     rng = np.random.default_rng(0)
-    for rate in np.tile([0.5, 5, 20], 1000):
+    for rate in np.tile([0.15, 0.5, 5, 20], 200):
         jm.fit(counts, {"n": rng.poisson(rate, 60), "x": X}, {"rate": rate, "slope": 0})
-    assert len(recwarn) < 0.003 * 3000
+    assert len(recwarn) <= 4  # 0.9 are expected at most
+
+
+def test_gross_misfit_of_low_counts_warns():
+    n = np.where(np.arange(60) == 30, 14, 0)
+    with pytest.warns(jm.FitWarning, match="simulation of 19.. toys.* should not be trusted"):
+        jm.fit(counts, {"n": n, "x": X}, {"rate": 0.2, "slope": 0})
+
+
+@pytest.mark.parametrize("unit", [1, 1e-9])
+def test_errors_that_are_far_too_large_warn_unless_there_is_no_noise(unit):
+    def model(x, y, a, b):
+        return jm.observe(y, Normal(a + b * x))
+
+    y, start = unit * (1 + 2 * X), {"a": 0, "b": unit}
+    with pytest.warns(jm.FitWarning, match="far too small"):
+        jm.fit(model, {"x": X, "y": np.random.default_rng(0).normal(y, 0.3 * unit)}, start)
+    assert "too small" not in str(jm.fit(model, {"x": X, "y": 1 + 2 * X}, start))
+
+
+def test_counts_that_scatter_far_too_little_warn():
+    with pytest.warns(jm.FitWarning, match="far too small"):
+        jm.fit(counts, {"n": 4 + np.arange(60) % 2, "x": X}, {"rate": 4, "slope": 0})
 
 
 def test_fitted_noise_level_is_calibrated_by_simulation_and_sees_a_wrong_curve():
@@ -74,7 +146,7 @@ def test_fitted_noise_level_is_calibrated_by_simulation_and_sees_a_wrong_curve()
 
     noise = np.random.default_rng(0).normal(size=(60, 60))
     fits = jm.fit_batch(model, {"x": X, "y": jm.each(3 * X + noise)}, {"a": 0, "b": 0, "sigma": 1})
-    assert stats.kstest(fits.goodness_of_fit(toys=200).pvalue, "uniform").pvalue > 1e-3
+    assert_uniform(fits.goodness_of_fit(toys=200).pvalue)
     bent = fits[0].refit({"y": 3 * X + 4 * X**2 + noise[0]}).goodness_of_fit(toys=200)
     assert bent.pvalue < 0.02
     assert "simulation" in str(bent)
