@@ -243,7 +243,7 @@ def _by_sums(
 
     statistic = with_whole([own.total(own.misfit) for own in cells])
     departure = with_whole([deviance.departure(own) for own in cells])
-    dof = with_whole([own.count() for own in cells])
+    dof = with_whole([own.dof() for own in cells])
     dof[:, : 1 if apart else None] -= _fitted(top)[:, None]
     exact = departure[:, 0] <= deviance.NEGLIGIBLE * np.sqrt(2 * np.abs(dof[:, 0]))
     pvalue = np.full(dof.shape, np.nan)

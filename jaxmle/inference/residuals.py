@@ -19,6 +19,7 @@ from jaxmle.engine.problem import Problem
 from jaxmle.model.structure import Structure
 from jaxmle.model.terms import Term
 from jaxmle.objective.objective import Objective
+from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.solution import Solution
 
 CHI2, DEVIANCE = "χ²", "deviance"
@@ -39,7 +40,7 @@ class Cells(NamedTuple):
 
     misfit: np.ndarray  # a squared residual, or a count's deviance
     expected: np.ndarray | None  # the expected count; None for a normal value
-    whitened: np.ndarray | None  # the residual in errors; None for a count
+    whitened: np.ndarray  # the residual in errors; for a count it is not used
     times: np.ndarray  # how often the cell occurs: 0 if it is padding or can hold no count
 
     @property
@@ -50,17 +51,14 @@ class Cells(NamedTuple):
         """The sum of an array over the cells of each fit."""
         return flat(np.where(self.times > 0, self.times * array, 0)).sum(axis=1)
 
-    def count(self) -> np.ndarray:
+    def dof(self) -> np.ndarray:
         """The degrees of freedom before any fit. Each fixed total takes one."""
         lost = self.times.max(axis=2).sum(axis=1) if self.has_fixed_totals else 0
         return flat(self.times).sum(axis=1) - lost
 
     def stabilised(self) -> np.ndarray:
         """The prediction, up to a constant, on a scale on which each value has unit variance."""
-        return 2 * np.sqrt(np.abs(self.expected)) if self.whitened is None else -self.whitened
-
-    def take(self, fits: np.ndarray) -> "Cells":
-        return Cells(*(field if field is None else field[fits] for field in self))
+        return -self.whitened if self.expected is None else 2 * np.sqrt(np.abs(self.expected))
 
 
 def flat(array: np.ndarray) -> np.ndarray:
@@ -93,12 +91,12 @@ def cells_at(problem: Problem, x: np.ndarray) -> list[Cells]:
         if kind_of(structure, term) == CHI2:
             found.append(Cells(first**2, None, first, times))
         else:
-            found.append(Cells(first, rest[0], None, times * (rest[0] > 0)))
+            found.append(Cells(first, rest[0], first, times * (rest[0] > 0)))
     return found
 
 
 def at_each(
-    problem: Problem, function: Callable[..., list[Array]], x: np.ndarray
+    problem: Problem, function: Callable[..., list[Numeric]], x: np.ndarray
 ) -> list[np.ndarray]:
     """The arrays that a function of the parameters returns, with a leading axis of fits."""
     x = x.astype(problem.settings.dtype, copy=False)

@@ -80,7 +80,8 @@ def _of_toys(
 ) -> list[np.ndarray]:
     """For each term, what is compared: (fits, toys, columns).
 
-    It is NaN for a toy whose fit ended worse than that of the data, which would not be tested.
+    It is NaN for a toy that reached no maximum, since such data would not have been tested.
+    Where that is the rule, as when a parameter runs away, each toy counts wherever it stopped.
     """
     structure = problem.likelihood.structure
     owners, numbers = fits.repeat(len(numbers)), np.tile(numbers, len(fits))
@@ -92,13 +93,15 @@ def _of_toys(
         keys = np.column_stack([seeds[own], number]).astype(np.uint32)
         toys = simulation.toys_at(source, top.x[own], keys)
         ends = simulation.maximised(toys, top.x[own], attempts=int(examined))
-        kept = has_height(ends) if examined else ends.ok | (~top.ok[own] & np.isfinite(ends.loglik))
-        found = residuals.at_each(toys, _probes, ends.x)
-        parts.append([np.where(kept[:, None], probe[:, 1:], np.nan) for probe in found])
-    return [
+        outcomes = np.column_stack([has_height(ends), np.isfinite(ends.loglik)])
+        parts.append([outcomes, *residuals.at_each(toys, _probes, ends.x)])
+    outcomes, *probes = (
         np.concatenate(pieces).reshape(len(fits), -1, pieces[0].shape[1])
         for pieces in zip(*parts, strict=True)
-    ]
+    )
+    reached, finite = np.split(outcomes, 2, axis=2)
+    kept = np.where(reached.mean(axis=1, keepdims=True) > 0.5, reached, finite)
+    return [np.where(kept, probe[..., 1:], np.nan) for probe in probes]
 
 
 def _pvalues(structure: Structure, columns: list[np.ndarray]) -> np.ndarray:
@@ -119,7 +122,7 @@ def _combined(columns: np.ndarray) -> np.ndarray:
     valid = ~np.isnan(columns).any(axis=2)
     score = columns[..., 0]
     if columns.shape[2] > 1:
-        score = -sum(np.log(_chances(column, valid)) for column in np.moveaxis(columns, 2, 0))
+        score = -np.log([_chances(own, valid) for own in np.moveaxis(columns, 2, 0)]).sum(axis=0)
     return np.where(valid[:, 0] & valid[:, 1:].any(axis=1), _chances(score, valid)[:, 0], np.nan)
 
 
