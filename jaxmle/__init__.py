@@ -11,7 +11,7 @@ from jaxmle.inference.profile import Profile
 from jaxmle.inference.ratio import Ratio
 from jaxmle.inference.study import Study
 from jaxmle.model.data import each
-from jaxmle.model.terms import observe, observe_xy
+from jaxmle.model.terms import constraint, observe, observe_xy
 from jaxmle.result import Fit
 from jaxmle.solver.status import Status
 from jaxmle.warning import FitWarning
@@ -31,6 +31,7 @@ __all__ = [
     "Status",
     "Study",
     "compare",
+    "constraint",
     "distributions",
     "each",
     "fit",

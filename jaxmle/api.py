@@ -10,12 +10,14 @@ import numpy as np
 
 from jaxmle import storage
 from jaxmle.engine import placement, precision
+from jaxmle.engine.coupling import require_repeatable
 from jaxmle.engine.log_likelihood import pure_log_likelihood
-from jaxmle.engine.problem import Settings
-from jaxmle.engine.ragged import build_source
+from jaxmle.engine.problem import Problem, Settings
+from jaxmle.engine.ragged import Ragged, build_source
 from jaxmle.inference import comparison, ratio
 from jaxmle.inference.simulation import Simulate
-from jaxmle.model.binding import Model, Signature, with_factors
+from jaxmle.model.binding import FREQUENCIES, Model, Signature, with_factors
+from jaxmle.model.data import column_names
 from jaxmle.result import Fit, solved, tested
 from jaxmle.solver.status import Status
 
@@ -29,6 +31,7 @@ def fit(
     fixed: Mapping[str, Any] | None = None,
     weights: Any = None,
     frequencies: Any = None,
+    clusters: Any = None,
     covariance: str | None = None,
     optimizer: Any = None,
     max_steps: int | None = None,
@@ -45,8 +48,11 @@ def fit(
         fixed: Parameters to hold, by name. These win over `start`.
         weights: An event or sampling weight for each row, or a dict of those by term.
         frequencies: How often each row occurred, or a dict of those by term.
+        clusters: A label, number or text, for each row, or a dict of those by term. Rows with one
+            label are one independent unit of the sandwich and of the bootstrap.
         covariance: "hessian" (observed information, the default), "fisher" (expected
-            information) or "sandwich" (robust to a wrong model; the default with `weights`).
+            information) or "sandwich" (robust to a wrong model; the default with `weights` or
+            `clusters`).
         optimizer: An optax transformation to run first. Newton steps finish and verify.
         max_steps: The most steps to take, over all attempts.
         devices: Devices to spread the rows over, such as `jax.devices()`.
@@ -54,12 +60,10 @@ def fit(
     Returns:
         The fit. If it is not `ok`, or clearly poor, a `FitWarning` says why.
     """
-    settings = _settings(model, weights, covariance, optimizer, max_steps, devices, None)
-    return tested(
-        solved(
-            build_source(settings, with_factors(data, weights, frequencies), start, fixed, bounds)
-        )
-    )
+    covariance = _covariance(covariance, weights, clusters)
+    settings = _settings(model, covariance, optimizer, max_steps, devices, None)
+    data = with_factors(data, weights, frequencies, clusters)
+    return tested(solved(_source(settings, data, start, fixed, bounds)))
 
 
 def fit_batch(
@@ -71,6 +75,7 @@ def fit_batch(
     fixed: Mapping[str, Any] | None = None,
     weights: Any = None,
     frequencies: Any = None,
+    clusters: Any = None,
     covariance: str | None = None,
     optimizer: Any = None,
     max_steps: int | None = None,
@@ -90,11 +95,11 @@ def fit_batch(
     Returns:
         One `Fit` whose fields have a leading axis. Each fit has its own `status`, and none warns.
     """
-    settings = _settings(model, weights, covariance, optimizer, max_steps, devices, dtype)
+    covariance = _covariance(covariance, weights, clusters)
+    settings = _settings(model, covariance, optimizer, max_steps, devices, dtype)
     settings = settings._replace(batch=True, progress=progress)
-    return solved(
-        build_source(settings, with_factors(data, weights, frequencies), start, fixed, bounds)
-    )
+    data = with_factors(data, weights, frequencies, clusters)
+    return solved(_source(settings, data, start, fixed, bounds))
 
 
 def log_likelihood(model: Model, data: Any) -> Callable[[Mapping[str, Any]], jax.Array]:
@@ -116,9 +121,10 @@ def likelihood_ratio(
 ) -> ratio.Ratio:
     """Test a model against a larger one that contains it, fitted to the same data.
 
-    The test is against χ², or a mixture of two if the null puts a parameter on its bound.
-    Where the null leaves a parameter without effect, such as the position of an absent peak,
-    it is against toys.
+    The null must be found as a point of the alternative, at the same W; the names of the
+    parameters do not matter. The test is against χ², or a mixture of two if the null puts a
+    parameter on its bound. Where the null leaves a parameter without effect, such as the position
+    of an absent peak, it is against toys.
 
     Args:
         null: The smaller model's fit.
@@ -126,34 +132,59 @@ def likelihood_ratio(
         toys: Their number. Giving it forces the use of toys.
         seed: Of the toys.
         simulate: How to draw them, as in `Fit.toys`.
+
+    Returns:
+        The statistic, its degrees of freedom, the p-value and the significance.
+
+    Raises:
+        ValueError: If the null is not found in the alternative, the data differ, or a fit is not
+            `ok` or has `weights` or `clusters`.
+
+    Example:
+        ```python
+        print(jm.likelihood_ratio(fit.refit(fixed={"k": 1}), fit))
+        ```
     """
     for role, one in (("null", null), ("alternative", alternative)):
         # With a signal held at zero, its position has no effect; the test allows for that.
-        _require_ok(one, f"The {role}", idle_allowed=one is null and _only_idle(null, alternative))
+        _require_ok(one, f"The {role}", idle_allowed=one is null and _only_idle(null))
     small, large = ((one._single("likelihood_ratio"), one._record) for one in (null, alternative))
     return ratio.likelihood_ratio(small, large, toys, seed, simulate)
 
 
 def compare(*fits: Fit, **named: Fit) -> comparison.Comparison:
-    """W, AIC, AICc, BIC and Akaike weights of fits to the same data. Keywords name the rows."""
+    """Compare fits to the same data by W, AIC, AICc, BIC and Akaike weights.
+
+    Args:
+        *fits: Single fits, each named after its model.
+        **named: More, named by their keywords.
+
+    Returns:
+        A table with a row for each fit, in the order given.
+
+    Raises:
+        ValueError: If a fit is not `ok` or has `weights`, or the data differ.
+
+    Example:
+        ```python
+        print(jm.compare(linear=fit.refit(fixed={"k": 1}), power=fit))
+        ```
+    """
     labelled: dict[str, Fit] = {}
-    for i, one in enumerate(fits):
-        _require_ok(one, f"Fit {i + 1}")
-        name = getattr(one._source.settings.model.function, "__name__", "<") if one._source else "<"
-        labelled[
-            f"fit {i + 1}"
-            if name[0] == "<"
-            else f"{name} ({i + 1})"
-            if name in labelled | named
-            else name
-        ] = one
+    for i, one in enumerate(fits, 1):
+        _require_ok(one, f"Fit {i}")
+        name = getattr(one._source and one._source.settings.model.function, "__name__", "")
+        name = name if name.isidentifier() else f"fit {i}"
+        while name in labelled or name in named:
+            name += f" ({i})"
+        labelled[name] = one
     for name, one in named.items():
-        _require_ok(labelled.setdefault(name, one), f"The fit {name!r}")
+        _require_ok(one, f"The fit {name!r}")
+    labelled |= named
     if not labelled:
         raise ValueError("compare() needs at least one fit.")
     attached = [(one._single("compare"), one._record) for one in labelled.values() if one._source]
-    comparison.require_same_data(attached, "compare()")
-    return comparison.compare({name: one._record for name, one in labelled.items()})
+    return comparison.compare({name: one._record for name, one in labelled.items()}, attached)
 
 
 def load(path: str | os.PathLike[str]) -> Fit:
@@ -161,13 +192,12 @@ def load(path: str | os.PathLike[str]) -> Fit:
     return Fit(storage.load(path))
 
 
-def _only_idle(null: Fit, alternative: Fit) -> bool:
+def _only_idle(null: Fit) -> bool:
+    """Whether all that a fit fails to identify is parameters with no effect on W."""
     if not isinstance(null, Fit) or null.status is not Status.NOT_IDENTIFIED:
         return False
     flat = np.asarray(null._record.solution.direction) != 0
-    return not null.hessian[flat].any() and set(np.array(null.names)[flat]) <= set(
-        alternative.names
-    )
+    return not null.hessian[flat].any()
 
 
 def _require_ok(one: Any, role: str, idle_allowed: bool = False) -> None:
@@ -182,10 +212,28 @@ def _require_ok(one: Any, role: str, idle_allowed: bool = False) -> None:
         )
 
 
+def _source(
+    settings: Settings,
+    data: Any,
+    start: Mapping[str, Any],
+    fixed: Mapping[str, Any] | None,
+    bounds: Mapping[str, Any] | None,
+) -> Problem | Ragged:
+    source = build_source(settings, data, start, fixed, bounds)
+    if FREQUENCIES in column_names(data):
+        require_repeatable(source if isinstance(source, Problem) else source.groups[-1][1])
+    return source
+
+
+def _covariance(given: str | None, weights: object, clusters: object) -> str:
+    if given not in (None, "hessian", "fisher", "sandwich"):
+        raise ValueError(f"`covariance` must be 'hessian', 'fisher' or 'sandwich'; got {given!r}.")
+    return given or ("hessian" if weights is None and clusters is None else "sandwich")
+
+
 def _settings(
     model: Model,
-    weights: Any,
-    covariance: str | None,
+    covariance: str,
     optimizer: Any,
     max_steps: int | None,
     devices: Any,
@@ -193,10 +241,6 @@ def _settings(
 ) -> Settings:
     if max_steps is not None and (not isinstance(max_steps, numbers.Integral) or max_steps < 0):
         raise ValueError(f"`max_steps` must be a whole number, zero or more; got {max_steps!r}.")
-    if covariance not in (None, "hessian", "fisher", "sandwich"):
-        raise ValueError(
-            f"`covariance` must be 'hessian', 'fisher' or 'sandwich'; got {covariance!r}."
-        )
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             "`optimizer` must be an optax transformation, such as optax.adam(0.1); got "
@@ -204,7 +248,7 @@ def _settings(
         )
     return Settings(
         Signature(model),
-        covariance or ("hessian" if weights is None else "sandwich"),
+        covariance,
         max_steps,
         precision.working_dtype(dtype),
         # Under a transform, the caller's own sharding decides where things run.

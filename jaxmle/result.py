@@ -211,7 +211,7 @@ class Fit(summary.Printable):
         return Study(Fit(record, toys), record, problem, point, _simulated=True)
 
     def bootstrap(self, n: int, seed: int = 0) -> Study:
-        """Resample the rows `n` times and fit each. It does not assume that the model is right."""
+        """Fit `n` resamples of the rows, clusters or events. The model need not be right."""
         problem, solution = self._single("bootstrap"), self._record.solution
         record, resamples = solve_all(resampled_problems(problem, solution, n, seed))
         return Study(
@@ -348,6 +348,7 @@ class Fit(summary.Printable):
         *,
         weights: Any = None,
         frequencies: Any = None,
+        clusters: Any = None,
         like: Mapping[str, Any] | None = None,
     ) -> "Fit":
         """This fit with its model and data again, after checking that they give its W.
@@ -357,10 +358,11 @@ class Fit(summary.Printable):
             data: As in `jm.fit`, or with `jm.each` for a batch.
             weights: Needed only after a transform; a saved fit keeps its own.
             frequencies: Likewise.
+            clusters: Likewise.
             like: The `start` of a loaded fit whose parameters were objects, such as a network.
         """
         record = self._whole_record()
-        data = with_factors(data, weights, frequencies, record.factors)
+        data = with_factors(data, weights, frequencies, clusters, record.factors)
         return Fit(*attach.attach(record, model, data, like))
 
     def __len__(self) -> int:

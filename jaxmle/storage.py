@@ -87,6 +87,8 @@ def write(record: Record, file: BinaryIO) -> None:
         "limits": encoded(record.bounds),
         "observations": encoded(record.observations),
         "bias": encoded(record.bias),
+        "units": encoded(record.units),
+        "unit_name": record.unit_name,
     }
     np.savez(
         file,
@@ -193,6 +195,8 @@ def _decoded(header: dict[str, Any], array: Any) -> Record:
         layout=layout,
         information=header["information"],
         bias=decoded(header["bias"]),
+        units=decoded(header.get("units")),
+        unit_name=header.get("unit_name", ""),
         notes=tuple(header["notes"]),
         factors=decoded(header["factors"]),
         maxima=tuple(maxima),

@@ -21,4 +21,5 @@ class Report(NamedTuple):
     cause: str
     fixed: dict[str, np.ndarray]
     information: str  # the kind of covariance
+    units: str  # the independent units, such as "40 clusters", if the errors rest on them
     bias_removed: bool

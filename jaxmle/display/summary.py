@@ -45,7 +45,8 @@ class Printable(abc.ABC):
 
 
 def of_fit(report: Report, notes: Sequence[str]) -> Summary:
-    information = _INFORMATION[report.information] + ", bias removed" * report.bias_removed
+    information = _INFORMATION[report.information] + f", {report.units}" * bool(report.units)
+    information += ", bias removed" * report.bias_removed
     held = ", ".join(name for name, flag in zip(report.names, report.at_bound, strict=True) if flag)
     rows = [
         [name, f"{value:.6g}", "on its bound"]

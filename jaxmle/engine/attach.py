@@ -14,12 +14,14 @@ from jaxmle.engine.ragged import Fits, Ragged, build_source, merged
 from jaxmle.engine.record import Record
 from jaxmle.model import binding
 from jaxmle.model.binding import Model, Signature
+from jaxmle.model.data import column_names
 from jaxmle.model.parameters import is_part
 
 
 def attach(
     record: Record, model: Model, data: Any, like: Mapping[str, Any] | None
 ) -> tuple[Record, Problem | Ragged]:
+    """The record and its problem, after checking that the model and the data give its W."""
     if len(record.shape) > 1:
         raise ValueError(
             f"attach() takes one fit or one batch, but these have the shape {record.shape}; "
@@ -34,10 +36,21 @@ def attach(
             record, layout=dataclasses.replace(record.layout, structures=structures)
         )
     solution = jax.tree.map(np.asarray, record.solution)
+    if "clusters" in record.unit_name and binding.CLUSTERS not in column_names(data):
+        raise ValueError("This fit was made with `clusters`; pass them to attach() too.")
     settings = Settings(
         Signature(model), record.information, None, solution.x.dtype, bool(record.shape)
     )
+    # A file may hold sandwich errors without their units. Its W and its intervals need none.
+    if record.information == "sandwich" and record.units is None:
+        settings = settings._replace(covariance="hessian")
     source = build_source(settings, data, *record.request())
+    if isinstance(source, Problem):
+        source = source.with_covariance(record.information)
+    else:
+        source = dataclasses.replace(
+            source, settings=settings._replace(covariance=record.information)
+        )
 
     def heights(fits: Fits, problem: Problem) -> np.ndarray:
         if problem.layout.names != record.layout.names:

@@ -12,7 +12,7 @@ from jaxmle.engine.build import assemble
 from jaxmle.engine.problem import Problem
 from jaxmle.model import binding
 from jaxmle.model.binding import FACTORS, Signature
-from jaxmle.model.terms import Observed
+from jaxmle.model.terms import Observed, constraint
 from jaxmle.solver.arrays import Numeric, lenient_promotion
 
 Terms = dict[str | None, Any]
@@ -31,10 +31,13 @@ def derive_problem(
     data, parameters = data or {}, parameters or {}
     traced = problem.likelihood.traced
     names = [name for name, _ in (*traced.parameters, *traced.data) if name not in FACTORS]
+    constraints = {t.name for t in traced.terms if problem.likelihood.structure.is_constraint(t)}
 
     def model(**arguments: Any) -> Terms:
         with lenient_promotion():
-            return change(_replay(problem, arguments), arguments)
+            terms = change(_replay(problem, arguments), arguments)
+        # What proved a term to be a constraint may not survive the change.
+        return {name: constraint(t) if name in constraints else t for name, t in terms.items()}
 
     signature = Signature(model)
     kind = inspect.Parameter.KEYWORD_ONLY

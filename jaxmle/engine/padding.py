@@ -42,7 +42,7 @@ def masked(problem: Problem, labels: Collection[str], mask: np.ndarray) -> Probl
         return None
     frequencies: dict[str | None, Each | np.ndarray] = {}
     for term in (term for term in likelihood.terms if term.observations):
-        i = likelihood.input_of(term.frequency)
+        i = likelihood.structure.position_of_frequencies(term)
         if i is not None:
             given = np.asarray(problem.inputs[i])
             frequencies[term.name] = Each(given) if problem.per_fit[i] else given

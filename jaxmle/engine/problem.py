@@ -1,5 +1,6 @@
 """A likelihood with its numbers: everything that a solve needs."""
 
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from jaxmle.engine.compile import Executables, executables_for
 from jaxmle.engine.placement import Devices
 from jaxmle.model.binding import FACTORS, Signature
 from jaxmle.model.bounds import BoundsByLabel
-from jaxmle.model.data import Each, concrete_on_host
+from jaxmle.model.data import Each
 from jaxmle.model.likelihood import Likelihood
 from jaxmle.model.parameters import Layout
 from jaxmle.solver.arrays import Numeric
@@ -82,23 +83,28 @@ class Problem(NamedTuple):
         return np.broadcast_to(units, 1 if self.fits is None else self.fits)
 
     def observations(self) -> Numeric:
-        likelihood, count = self.likelihood, self.likelihood.observations
-        for term in likelihood.terms if likelihood.repeated else ():
-            if (i := likelihood.input_of(term.frequency)) is not None:
-                given = concrete_on_host(self.inputs[i])
-                mean = given.mean(axis=tuple(range(self.per_fit[i], given.ndim)))
-                count = count + term.observations * (mean - 1)
-        return count
+        """The n of BIC, for the fit or for each."""
+        return self.likelihood.structure.units.observations(self.inputs, self.per_fit)
 
     def factors(self) -> dict[str, Any]:
-        """The weights and the frequencies, as entries of the data."""
-        traced, found = self.likelihood.traced, {}
-        for name, structure in (entry for entry in traced.data if entry[0] in FACTORS):
-            triples = zip(traced.slots, self.inputs, self.per_fit, strict=False)
-            found[name] = structure.unflatten(
-                [Each(a) if own else a for s, a, own in triples if s.name == name]
+        """The weights, the frequencies and the clusters, as entries of the data."""
+        slots = self.likelihood.traced.slots
+        return self._entries({slot.name for slot in slots if slot.name in FACTORS}, {})
+
+    def entries_with(self, replaced: Mapping[int, Each]) -> dict[str, Any]:
+        """The entries of the data that change if some inputs are replaced, by position."""
+        return self._entries({self.likelihood.traced.slots[i].name for i in replaced}, replaced)
+
+    def _entries(self, names: Collection[str], replaced: Mapping[int, Each]) -> dict[str, Any]:
+        traced, pairs = self.likelihood.traced, zip(self.inputs, self.per_fit, strict=True)
+        arrays = {**dict(enumerate(Each(a) if own else a for a, own in pairs)), **replaced}
+        return {
+            name: structure.unflatten(
+                [arrays[i] for i, s in enumerate(traced.slots) if s.name == name]
             )
-        return found
+            for name, structure in traced.data
+            if name in names
+        }
 
     def inputs_of(self, index: Numeric, cast: bool) -> tuple[Numeric, ...]:
         """The inputs of some fits; if `cast`, on the host and in the program's types."""

@@ -39,8 +39,8 @@ def _in_own_precision(method: Method) -> Method:
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["solution", "fixed", "bounds", "observations", "bias"],
-    meta_fields=["layout", "information"],
+    data_fields=["solution", "fixed", "bounds", "observations", "bias", "units"],
+    meta_fields=["layout", "information", "unit_name"],
     drop_fields=["notes", "factors", "maxima"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,17 +54,24 @@ class Record:
     layout: Layout
     information: str  # which covariance this is
     bias: Numeric | None = None  # what has been taken off the values
+    units: Numeric | None = None  # how many are independent, if the sandwich or `clusters` says
+    unit_name: str = ""  # what they are, such as "clusters"
     # These are saved, but stay behind when a batch is indexed or a fit passes through a transform.
     notes: tuple[str, ...] = ()  # for the summary
-    factors: Mapping[str, Any] | None = None  # the weights and frequencies of a loaded fit
+    factors: Mapping[str, Any] | None = None  # a loaded fit's weights, frequencies and clusters
     maxima: tuple[Solution, ...] = ()  # from a restart
 
     @staticmethod
     def of(problem: Problem, solution: Solution) -> "Record":
+        """The record of a solved problem."""
         fixed = problem.fixed
         bounds = problem.bounds
         layout = problem.layout
-        count = problem.observations()
+        count, units, unit_name = problem.observations(), None, ""
+        if problem.settings.covariance == "sandwich" or problem.likelihood.clustered:
+            found = problem.likelihood.structure.units
+            units, unit_name = found.count(problem.inputs, problem.per_fit), found.name
+            units = array_module(units).asarray(units, float)
         if problem.fits is not None:
 
             def each(value: Numeric, shape: tuple[int, ...]) -> Numeric:
@@ -77,12 +84,13 @@ class Record:
             shapes = {slot.label: slot.shape for slot in layout.slots}
             with precision.scope(problem.settings.dtype):
                 fixed = tuple(map(each, fixed, shapes.values()))
-                count = each(count, ())
+                count, units = each(count, ()), each(units, ())
                 bounds = {
                     label: [each(end, shapes[label]) for end in ends]
                     for label, ends in bounds.items()
                 }
-        return Record(solution, fixed, bounds, count, layout, problem.settings.covariance)
+        kind = problem.settings.covariance
+        return Record(solution, fixed, bounds, count, layout, kind, None, units, unit_name)
 
     @property
     def x(self) -> Numeric:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxmle.engine import driver, evaluate, precision, reuse
+from jaxmle.engine.coupling import log_densities
 from jaxmle.engine.host_executor import HostExecutor
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import SILENT, Progress
@@ -91,18 +92,13 @@ def _solve_single(problem: Problem, options: SolverOptions) -> Solution:
 def _explained(problem: Problem, end: Solution) -> Solution:
     """Raise if W is not finite at the start. If a derivative is not, find out which."""
     if end.cause != Cause.DERIVATIVE.value:
-        terms = evaluate.call(problem, _log_densities, problem.start)
+        terms = evaluate.call(problem, log_densities, problem.start)
         raise checks.explain_start(problem.likelihood, problem.inputs, terms)
     if problem.likelihood.suits_jets:
         return end
     # Forward mode spreads a NaN to every parameter; the reverse gradient tells whose it is.
     broken = ~np.isfinite(evaluate.call(problem, _gradient, end.x))
     return end._replace(direction=broken.astype(end.x.dtype)) if broken.any() else end
-
-
-def _log_densities(objective: Objective, x: jax.Array) -> list[jax.Array]:
-    values = objective.evaluate(x, objective.likelihood.rows)
-    return [values[v] for v in objective.likelihood.rows]
 
 
 def _gradient(objective: Objective, x: jax.Array) -> jax.Array:

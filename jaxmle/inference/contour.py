@@ -85,8 +85,9 @@ def find_contour(
 ) -> Contour:
     if profiler.corrected:
         raise ValueError(
-            "With `weights`, ΔW in two parameters has no fixed relation to a probability, so a "
-            "contour would mislead. Use interval() and profile(), which are corrected, or "
+            "With `weights` or `clusters`, ΔW in two parameters has no fixed relation to a "
+            "probability, so a contour would mislead. Use interval() and profile(), which are "
+            "corrected, or "
             "`covariance`."
         )
     indices = [profiler.index(name) for name in names]

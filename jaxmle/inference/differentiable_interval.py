@@ -79,7 +79,7 @@ def _ends(
 
     rows = jnp.column_stack([drops, *bounds, to_rows(top)])
     found = on_host(executables, per_fit, search, inputs, rows, ends * length, ends)
-    corrected = executables.likelihood.weighted and settings.covariance == "sandwich"
+    corrected = executables.likelihood.is_pseudo and settings.covariance == "sandwich"
 
     def of_fit(inputs: Inputs, bounds: Bounds, top: Solution, drop: Array, found: Array) -> Array:
         one = functools.partial(_end, executables, inputs, bounds, top)

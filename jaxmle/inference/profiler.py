@@ -57,7 +57,7 @@ class Profiler:
         self.top = solution.as_batch()
         # A weighted W is no log-likelihood. It is scaled to be one on average, and what remains
         # for each parameter, its `inflation`, multiplies the drop that is looked for.
-        self.corrected = problem.likelihood.weighted and problem.settings.covariance == "sandwich"
+        self.corrected = problem.likelihood.is_pseudo and problem.settings.covariance == "sandwich"
         self.strength = np.ones(len(self.top.x))
         self.inflation = np.ones_like(self.top.x)
         if self.corrected:

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxmle.model.clusters import encode
 from jaxmle.model.data import Each, column_names, numeric
 from jaxmle.solver.arrays import Numeric
 
 Model = Callable[..., Any]
 
 # These travel as data, under names that no argument has.
-WEIGHTS, FREQUENCIES = FACTORS = "(weights)", "(frequencies)"
+WEIGHTS, FREQUENCIES, CLUSTERS = "(weights)", "(frequencies)", "(clusters)"
+COPIES = "(copies)"  # how often a bootstrap drew each row's cluster
+FACTORS = WEIGHTS, FREQUENCIES, CLUSTERS, COPIES
 
 
 class Entry(NamedTuple):
@@ -185,12 +188,13 @@ def updated_columns(model: Signature, known: Collection[str], data: Any) -> list
 
 
 def with_factors(
-    data: Any, weights: Any, frequencies: Any, kept: Mapping[str, Any] | None = None
+    data: Any, weights: Any, frequencies: Any, clusters: Any, kept: Mapping[str, Any] | None = None
 ) -> Any:
-    """The data, with `weights` and `frequencies` among its entries. Those win over the `kept`."""
+    """The data, with these three arguments of a fit among its entries. They win over the `kept`."""
+    codes = None if clusters is None else encode(clusters)
     factors = dict(kept or {}) | {
         name: dict(value) if isinstance(value, Mapping) else value
-        for name, value in ((WEIGHTS, weights), (FREQUENCIES, frequencies))
+        for name, value in ((WEIGHTS, weights), (FREQUENCIES, frequencies), (CLUSTERS, codes))
         if value is not None
     }
     return {name: data[name] for name in column_names(data)} | factors if factors else data

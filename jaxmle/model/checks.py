@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.model.binding import FACTORS, WEIGHTS
+from jaxmle.model.binding import CLUSTERS, FACTORS, WEIGHTS
 from jaxmle.model.data import is_readable
 from jaxmle.model.likelihood import Likelihood
 from jaxmle.model.terms import Term
 from jaxmle.model.tracing import Slot
-from jaxmle.model.weighting import already_summed, check_factors, describe
+from jaxmle.model.weighting import check_factors, describe
 from jaxmle.solver.arrays import Numeric
 
 MOST_PARAMETERS = 5000  # a dense Hessian of 200 MB, of which the solver keeps about twenty
@@ -98,7 +98,9 @@ def has_invalid_values(likelihood: Likelihood, inputs: Sequence[Numeric]) -> dic
     for i, length in likelihood.indexed_lengths.items():
         flags[i] = _out_of_range(inputs[i], length).any()
     for i, slot in enumerate(likelihood.traced.slots):
-        if slot.name in FACTORS:
+        if slot.name == CLUSTERS:
+            flags[i] = jnp.isnan(inputs[i]).any()
+        elif slot.name in FACTORS:
             flags[i] = ~(inputs[i].sum() > 0 if slot.name == WEIGHTS else inputs[i].min() >= 0)
     return flags
 
@@ -170,10 +172,13 @@ def _position(at: tuple[int, ...], noun: str = "index ") -> str:
 
 
 def check_covariance(likelihood: Likelihood, covariance: str) -> None:
+    """Refuse a model that cannot give this kind of covariance."""
     if covariance == "fisher":
         require_distributions(likelihood, "covariance='fisher'")
     if covariance == "sandwich":
-        require_rows(likelihood, "The sandwich covariance")
+        likelihood.structure.units.require_known("The sandwich covariance")
+    elif likelihood.clustered:
+        likelihood.structure.units.require_known("`clusters`")
 
 
 def require_distributions(likelihood: Likelihood, need: str, otherwise: str = "") -> None:
@@ -184,9 +189,3 @@ def require_distributions(likelihood: Likelihood, need: str, otherwise: str = ""
                 "log-density. Return jm.observe(y, distribution), with one of "
                 f"jaxmle.distributions{otherwise}."
             )
-
-
-def require_rows(likelihood: Likelihood, need: str) -> None:
-    for term in likelihood.terms:
-        if likelihood.hides_rows(term) or (term.summed and not likelihood.is_constraint(term)):
-            raise already_summed(term, need)

@@ -1,7 +1,6 @@
 """A traced model with its free parameters chosen, and all that follows without any data."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from jaxmle.distributions import Distribution, Poisson
 from jaxmle.ir import analysis
 from jaxmle.ir.operations import FACTORISING, uses
-from jaxmle.model.binding import FACTORS, FREQUENCIES, WEIGHTS
+from jaxmle.model.binding import CLUSTERS, FACTORS, FREQUENCIES, WEIGHTS
 from jaxmle.model.parameters import Layout
 from jaxmle.model.structure import Structure
 from jaxmle.model.terms import Term
@@ -26,6 +25,9 @@ class Likelihood:
         self.sources = [v for v, some in zip(program.inputs, free, strict=False) if len(some)]
         self.repeated = any(slot.name == FREQUENCIES for slot in traced.slots)
         self.weighted = any(slot.name == WEIGHTS for slot in traced.slots)
+        self.clustered = any(slot.name == CLUSTERS for slot in traced.slots)
+        # Then a drop in W is no measure of evidence, and only the sandwich's errors are right.
+        self.is_pseudo = self.weighted or self.clustered
         self.moving = program.downstream(self.sources)  # what depends on a free parameter
         self.largest = max([1, *map(program.size, self.moving & program.upstream(self.rows))])
 
@@ -121,41 +123,15 @@ class Likelihood:
             and not analysis.may_skip_missing(program, program.inputs[i])
         ]
 
-    def given(self, variables: Sequence[int]) -> set[int]:
-        """The data and the closed-over arrays that some variables depend on."""
-        inputs, slots = self.program.inputs, self.traced.slots
-        factors = {v for v, slot in zip(inputs, slots, strict=False) if slot.name in FACTORS}
-        return self.program.upstream(variables) & set(inputs[len(self.layout.slots) :]) - factors
-
-    def is_constraint(self, term: Term) -> bool:
-        """Whether a term is outside knowledge of some parameters, and not a sample of rows."""
-        if term.factor is not None or not term.observations:
-            return False
-        reached = self.program.upstream([term.rows])
-        inputs = zip(self.program.inputs, self.layout.free, strict=False)
-        scalars = max(sum(len(free) for v, free in inputs if v in reached), 1)
-        lengths = [max(self.program.shape(v), default=1) for v in self.given([term.rows])]
-        if term.family is not None:
-            return term.observations <= scalars
-        return max(lengths, default=1) <= scalars
-
     def has_rows(self, term: Term) -> bool:
-        return bool(term.observations) and not self.is_constraint(term)
-
-    def input_of(self, variable: int | None) -> int | None:
-        """The position of the input that a term's `frequency` was spread from."""
-        reached = set() if variable is None else self.program.upstream([variable])
-        return next((i for i, v in enumerate(self.program.inputs) if v in reached), None)
+        return self.structure.has_rows(term)
 
     def hides_rows(self, term: Term) -> bool:
-        """Whether a term is one number that the model made from many observations."""
-        return term.family is None and term.observations == 1 and not self.is_constraint(term)
+        return self.structure.is_unknown(term)
 
-    @functools.cached_property
-    def observations(self) -> np.float64:
-        """NaN if the model hides their number. Frequencies are not counted in."""
-        hidden = any(map(self.hides_rows, self.terms))
-        return np.float64(math.nan if hidden else sum(term.observations for term in self.terms))
+    @property
+    def observations(self) -> int:
+        return sum(term.observations for term in self.terms)
 
     @functools.cached_property
     def only_compared(self) -> list[int]:

@@ -11,9 +11,13 @@ from typing import NamedTuple
 from jaxmle.distributions.discrete import Multinomial
 from jaxmle.ir import rowwise
 from jaxmle.model.binding import FACTORS
+from jaxmle.model.roles import Role, Roles
+from jaxmle.model.row_links import RowLinks, row_links
+from jaxmle.model.samples import Member
 from jaxmle.model.terms import Term
 from jaxmle.model.tracing import TracedModel
-from jaxmle.model.weighting import describe
+from jaxmle.model.units import Units
+from jaxmle.model.weighting import describe, position_of
 
 
 class CannotReplace(ValueError):
@@ -38,8 +42,17 @@ class Structure:
 
     def __init__(self, traced: TracedModel, moving: Collection[int]) -> None:
         self._traced, self._program, self._moving = traced, traced.program, set(moving)
-        self._parameters = sum(structure.num_leaves for _, structure in traced.parameters)
         self.terms = traced.terms
+
+    @functools.cached_property
+    def units(self) -> Units:
+        """The samples and their independent units."""
+        return Units(self._traced, self._roles)
+
+    @functools.cached_property
+    def _roles(self) -> Roles:
+        data = [variable for variable, column in self.columns.items() if column.label]
+        return Roles(self._traced, data, self.columns.keys() - data)
 
     @functools.cached_property
     def observed_terms(self) -> list[Term]:
@@ -66,14 +79,13 @@ class Structure:
 
     def position_of_frequencies(self, term: Term) -> int | None:
         """Where a term's `frequencies` are among the inputs of a problem, if it has any."""
-        reached = set() if term.frequency is None else self._program.upstream([term.frequency])
-        return next((i for i, v in enumerate(self._program.inputs) if v in reached), None)
+        return position_of(self._program, term.frequency)
 
     @functools.cached_property
     def columns(self) -> dict[int, Column]:
         """The data and the closed-over arrays, without weights and frequencies, by variable."""
         slots, found = self._traced.slots, {}
-        for i, variable in list(enumerate(self._program.inputs))[self._parameters :]:
+        for i, variable in list(enumerate(self._program.inputs))[self._traced.parameter_count :]:
             if i >= len(slots) or slots[i].name not in FACTORS:
                 label = slots[i].label if i < len(slots) else None
                 found[variable] = Column(i, label, self._program.shape(variable))
@@ -99,11 +111,25 @@ class Structure:
 
     def is_constraint(self, term: Term) -> bool:
         """Whether a term is outside knowledge of some parameters, and not a sample."""
-        if term.factor is not None or not term.observations:
-            return False
-        return term.observations == 1 and not any(
-            self._program.shape(v) for v in self._read_by([term.rows])
-        )
+        return self.units.role(term) is Role.CONSTRAINT
+
+    def has_rows(self, term: Term) -> bool:
+        """Whether a term has a log-density for each row of a sample."""
+        return self.units.role(term) is Role.ROWS
+
+    def is_unknown(self, term: Term) -> bool:
+        """Whether it is neither declared nor proven if a term is a sample or a constraint."""
+        return self.units.role(term) is Role.UNKNOWN
+
+    def row_links(self, member: Member) -> RowLinks:
+        """What the traced program shows of a row's dependence on other rows of the data."""
+        tables = {m.table for sample in self.units.samples for m in sample.members}
+        return row_links(self._roles, member, tables)
+
+    def factor_positions(self, term: Term) -> list[int]:
+        """Where a term's weights and frequencies are among the inputs of a problem."""
+        reached = set() if term.factor is None else self._program.upstream([term.factor])
+        return [i for i, variable in enumerate(self._program.inputs) if variable in reached]
 
     def require_replaceable(self, need: str) -> None:
         """Refuse unless new draws in place of the observed values would simulate the model.
@@ -123,9 +149,10 @@ class Structure:
                     "log-density. Return jm.observe(y, distribution), with one of "
                     "jaxmle.distributions."
                 )
-        if any(term.factor is not None for term in self.terms):
+        if self.units.is_clustered or any(term.factor is not None for term in self.terms):
             raise CannotReplace(
-                f"{need} cannot use `weights` or `frequencies`: such rows cannot be simulated."
+                f"{need} cannot use `weights`, `frequencies` or `clusters`: such rows are not "
+                "independent draws from the model."
             )
         shaping = self._read_by(v for term in self.observed_terms for v in _shaping(term))
         for term in self.observed_terms:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxmle.distributions.base import Distribution, as_float
 from jaxmle.distributions.foreign import Foreign
@@ -22,6 +23,14 @@ class Observed:
     distribution: Distribution
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Constraint:
+    """A term that is outside knowledge of parameters."""
+
+    term: Observed | Array
+
+
 class Term(NamedTuple):
     """The variables of one term in a traced program."""
 
@@ -29,6 +38,7 @@ class Term(NamedTuple):
     rows: int  # the log-densities
     observations: int  # zero for what a distribution adds beside its rows
     summed: bool = False  # whether the model's own final sum was undone to find the rows
+    constraint: bool = False  # whether the model marked it as one
     # From `observe`:
     value: int | None = None
     parameters: tuple[int, ...] = ()
@@ -37,7 +47,7 @@ class Term(NamedTuple):
     # Shaped like the rows:
     factor: int | None = None  # weight times frequency
     frequency: int | None = None
-    group: int = 1  # the number of adjacent elements that make one independent observation
+    unit_rank: int = 0  # the number of axes that its weights or frequencies were given with
 
     def distribution(self, parameters: Sequence[Any]) -> Distribution:
         return self.family.unflatten(parameters)
@@ -95,7 +105,34 @@ def observe_xy(
     return Observed(points, AroundCurve(curve, x_error, y_error, points.shape[:-1]))
 
 
-def named_terms(returned: Any) -> dict[str | None, Observed | Array]:
+def constraint(term: Observed | Constraint | ArrayLike) -> Constraint:
+    """Mark a term as outside knowledge of parameters, such as a calibration, and not a sample.
+
+    It adds the same to W. The sandwich keeps its information whole, the bootstrap varies it as a
+    new measurement would, and BIC does not count it.
+
+    Args:
+        term: Log-densities, or the result of `observe`.
+
+    Returns:
+        A term for the model to return.
+
+    Example:
+        ```python
+        def model(y, control, mu, b):
+            return {
+                "sample": jm.observe(y, Normal(mu + b.sum(), 1)),
+                "control": jm.constraint(jm.observe(control, Normal(b, 0.1))),
+            }
+        ```
+    """
+    if isinstance(term, Mapping):
+        raise TypeError("constraint() takes one term; mark each entry of the dict by itself.")
+    checked = _checked(None, term)
+    return checked if isinstance(checked, Constraint) else Constraint(checked)
+
+
+def named_terms(returned: Any) -> dict[str | None, Observed | Constraint | Array]:
     """A model's result as terms by name. A lone term has none."""
     terms = dict(returned) if isinstance(returned, Mapping) else {None: returned}
     if not terms:
@@ -105,8 +142,8 @@ def named_terms(returned: Any) -> dict[str | None, Observed | Array]:
     }
 
 
-def _checked(name: object, term: Any) -> Observed | Array:
-    if isinstance(term, Observed):
+def _checked(name: object, term: Any) -> Observed | Constraint | Array:
+    if isinstance(term, Observed | Constraint):
         return term
     where = "" if name is None else f" for the term {name!r}"
     if hasattr(term, "log_prob"):

@@ -17,9 +17,9 @@ from jaxmle.ir import compat, derivatives, rowwise
 from jaxmle.ir.fingerprint import fingerprint
 from jaxmle.ir.program import Builder, Program
 from jaxmle.ir.rewrites import rewrite
-from jaxmle.model.binding import Argument, Entry, Signature
+from jaxmle.model.binding import CLUSTERS, Argument, Entry, Signature
 from jaxmle.model.data import is_readable
-from jaxmle.model.terms import Observed, Term, named_terms
+from jaxmle.model.terms import Constraint, Observed, Term, named_terms
 from jaxmle.model.weighting import weighted
 from jaxmle.solver.arrays import Numeric, lenient_promotion
 
@@ -57,6 +57,11 @@ class TracedModel:
     slots: tuple[Slot, ...]
     parameters: tuple[tuple[str, PyTreeDef], ...]
     data: tuple[tuple[str, PyTreeDef], ...]
+
+    @property
+    def parameter_count(self) -> int:
+        """The number of inputs that are parameters."""
+        return sum(structure.num_leaves for _, structure in self.parameters)
 
     @functools.cached_property
     def outline(self) -> Hashable:
@@ -136,6 +141,38 @@ def paddable_terms(
     return [term.name for term in growing] if safe else []
 
 
+def uses_length(
+    model: Signature,
+    parameters: Sequence[Argument],
+    data: Sequence[Argument],
+    traced: TracedModel,
+    length: int | None,
+) -> bool:
+    """Whether the model computes with the length of the columns that are so long, as in 1 / len(x).
+
+    Then it has other constants for longer ones. A model that only takes this length does not.
+    """
+
+    def longer(entry: Entry) -> Entry:
+        if entry.shape[:1] != (length,):
+            return entry
+        shape = (2 * entry.shape[0] + 1, *entry.shape[1:])
+        return Entry(entry.label, jax.ShapeDtypeStruct(shape, entry.value.dtype), False)
+
+    def constants(program: Program) -> set[bytes]:
+        return {a.tobytes() for a in program.literals.values() if a.dtype.kind == "f"}
+
+    arguments = [*parameters, *(a._replace(entries=tuple(map(longer, a.entries))) for a in data)]
+    try:
+        closed, returned = _trace_as(model, arguments, [slot.form for slot in traced.slots])
+    except Exception:  # whatever the cause, these rows cannot be repeated for comparison
+        return False
+    builder = Builder(functools.partial(rewrite, traced.parameter_count))
+    with lenient_promotion():
+        _inlined(builder, closed, returned)
+    return not constants(builder.program) <= constants(traced.program)
+
+
 def follows_its_argument(function: Callable[[jax.Array], Any], example: jax.Array) -> bool:
     """Whether JAX can trace a function, and some result then depends on its argument.
 
@@ -198,7 +235,11 @@ def _find_forms(
 ) -> tuple[list[Form], ClosedJaxpr, Returned]:
     """Floats wherever the model allows: whole numbers overflow, and booleans add wrongly."""
     entries = [entry for argument in arguments for entry in argument.entries]
-    forms = [Form.FLOAT] * len(entries)
+    # Labels of clusters must stay distinct, which large ones would not as float32.
+    forms = strictest = [
+        Form.NATIVE if e.label.startswith(CLUSTERS) and e.value.dtype.kind in "iu" else Form.FLOAT
+        for e in entries
+    ]
     try:
         return forms, *_trace_as(model, arguments, forms)
     except (TypeError, ValueError, IndexError):
@@ -210,7 +251,7 @@ def _find_forms(
     with jax.numpy_dtype_promotion("standard"):
         forms, found = list(loosest), _trace_as(model, arguments, loosest)
         for i, limit in enumerate(loosest):
-            for form in map(Form, range(limit)):
+            for form in map(Form, range(strictest[i], limit)):
                 try:
                     found = _trace_as(model, arguments, [*forms[:i], form, *forms[i + 1 :]])
                 except (TypeError, ValueError, IndexError):
@@ -285,7 +326,9 @@ def explained(error: Exception, entries: Sequence[Entry]) -> Exception:
     return clearer.with_traceback(error.__traceback__)
 
 
-def _parts(term: Observed | jax.Array) -> dict[str, Any]:
+def _parts(term: Observed | Constraint | jax.Array) -> dict[str, Any]:
+    if isinstance(term, Constraint):
+        return _parts(term.term) | {"constraint": None}
     if not isinstance(term, Observed):
         return {"rows": term}
     rows, rest = term.distribution.log_prob_parts(term.value)
@@ -305,7 +348,7 @@ def _terms(program: Program, name: str | None, parts: dict[str, Any]) -> list[Te
     op = program.producers.get(rows)
     if observed is None and op and op.name == "reduce_sum" and program.shape(rows) == ():
         rows = op.inputs[0]
-    term = Term(name, rows, program.size(rows), summed=rows != parts["rows"])
+    term = Term(name, rows, program.size(rows), rows != parts["rows"], "constraint" in parts)
     if observed is None:
         return [term]
     parameters, family = jax.tree.flatten(observed.distribution)

@@ -1,9 +1,7 @@
 """Attach `weights` and `frequencies`, which travel with the data, to the rows of their terms."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +26,7 @@ def weighted(
         shape = program.shape(term.rows)
         given = [found[term.name] for found in (weights, frequencies) if term.name in found]
         if not given or not term.observations:
-            # The rows of a table are observations, and so is each pixel of an image.
-            group = math.prod(shape[1:])
-            return term._replace(group=group if shape and shape[0] > 4 * group else 1)
+            return term
 
         def spread(*arrays: jax.Array) -> list[jax.Array]:
             full = [lax.broadcast_in_dim(a, shape, tuple(range(a.ndim))) for a in arrays]
@@ -40,7 +36,7 @@ def weighted(
         return term._replace(
             factor=factor,
             frequency=frequency if term.name in frequencies else None,
-            group=term.observations // max(map(program.size, given)),
+            unit_rank=max(len(program.shape(v)) for v in given),
         )
 
     return tuple(map(attach, terms))
@@ -63,9 +59,10 @@ def _assign(
         if label != kind:
             found = [t for name, t in named.items() if label == f"{kind}[{name!r}]"]
         else:
-            found = [t for t in named.values() if len(named) == 1 or suits(t, variable)]
+            samples = [term for term in named.values() if not term.constraint]
+            found = [t for t in samples if len(samples) == 1 or suits(t, variable)]
         if len(found) != 1:
-            raise _ambiguous(word, label.removeprefix(kind).strip("[]'"), list(named))
+            raise unknown_term(word, label.removeprefix(kind).strip("[]'"), list(named))
         (term,), shape = found, program.shape(variable)
         if (term.summed and kind == WEIGHTS) or program.shape(term.rows) == ():
             raise already_summed(term, f"`{word}`")
@@ -78,28 +75,40 @@ def _assign(
     return assigned
 
 
-def _ambiguous(word: str, key: str, names: list[Any]) -> ValueError:
-    if names == [None]:
+def unknown_term(word: str, key: str, names: Sequence[str | None]) -> ValueError:
+    """The error for an argument whose `key` is no term's name, or that needs one and has none."""
+    if None in names or not names:
         return ValueError(f"The model returns one term, so `{word}` must be an array, not a dict.")
     problem = f"has {key!r}, which is not a term" if key else "must say which term it is for"
     return ValueError(
         f"`{word}` {problem}.{key and suggestion(key, names)} Give a dict such as "
-        f"{word}={{{names[0]!r}: ...}}; the terms are {', '.join(names)}."
+        f"{word}={{{names[0]!r}: ...}}; the terms are {', '.join(map(str, names))}."
     )
 
 
 def already_summed(term: Term, need: str) -> ValueError:
+    """The error for a term that has no rows to act on."""
+    if term.family is not None:
+        return ValueError(f"{need} acts on rows, but {describe(term)} is a single observation.")
     return ValueError(
         f"{need} acts on rows, but {describe(term)} is already summed. "
         "Return one log-density for each observation, without the sum."
     )
 
 
+def position_of(program: Program, factor: int | None) -> int | None:
+    """The position of the input that a term's `frequency` was spread from."""
+    reached = set() if factor is None else program.upstream([factor])
+    return next((i for i, v in enumerate(program.inputs) if v in reached), None)
+
+
 def describe(term: Term) -> str:
+    """How a message refers to a term."""
     return "the model's result" if term.name is None else f"the term {term.name!r}"
 
 
 def check_factors(label: str, values: np.ndarray) -> None:
+    """Refuse impossible weights or frequencies."""
     if label.startswith((WEIGHTS, FREQUENCIES)):
         word = label.split(")")[0][1:]
         if not np.isfinite(values).all():
