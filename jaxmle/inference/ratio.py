@@ -7,14 +7,12 @@ import math
 import numpy as np
 
 from jaxmle.display import summary
-from jaxmle.engine import evaluate
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.record import Record
 from jaxmle.inference import simulation
 from jaxmle.inference.comparison import Fitted, require_same_data
-from jaxmle.inference.profiler import Profiler, has_height
-from jaxmle.model.parameters import scalar_name
-from jaxmle.objective.objective import Objective
+from jaxmle.inference.nesting import Null, find_null
+from jaxmle.inference.profiler import has_height
 from jaxmle.warning import warn
 
 TOYS = 1999
@@ -48,16 +46,17 @@ def likelihood_ratio(
     seed: int,
     simulate: simulation.Simulate | None,
 ) -> Ratio:
+    """The test of `jm.likelihood_ratio`, for two fits that are at their maxima."""
     from scipy import stats
 
     require_same_data([null, alternative], "likelihood_ratio()")
     (_, small), (problem, large) = null, alternative
-    idle = {
-        name
-        for name, flat in zip(small.layout.names, np.asarray(small.solution.direction), strict=True)
-        if flat
-    }
-    dof = large.layout.size - small.layout.size + len(idle)
+    if any(one.likelihood.clustered for one, _ in (null, alternative)):
+        raise ValueError(
+            "likelihood_ratio() cannot use fits with `clusters`: their rows are not independent, "
+            "so the gain in W is no χ². Use interval(), which is corrected."
+        )
+    dof = large.layout.size - small.layout.size + int(np.count_nonzero(small.solution.direction))
     statistic = 2 * float(large.solution.loglik - small.solution.loglik)
     if dof < 1:
         raise ValueError(
@@ -69,27 +68,18 @@ def likelihood_ratio(
             f"The null fits better than the alternative, by {-statistic / 2:.3g} in W. Either it "
             "is no special case of the alternative, or that is at a lower maximum: try restart()."
         )
-    statistic, point = max(statistic, 0.0), _embedding(problem, small, large)
-    extra = np.array(
-        [name not in small.layout.names or name in idle for name in large.layout.names]
-    )
-    flat = np.zeros_like(extra) if point is None else extra & _without_effect(problem, large, point)
-    on_bound = (
-        0
-        if point is None
-        else np.count_nonzero(extra & ~flat & ((point <= problem.lower) | (point >= problem.upper)))
-    )
+    statistic, place = max(statistic, 0.0), find_null(null, alternative)
+    on_bound = np.count_nonzero(place.on_bound)
 
-    if toys is not None or flat.any() or on_bound > 1:
-        if point is None:
+    if toys is not None or place.flat.any() or on_bound > 1:
+        if np.count_nonzero(place.held) != dof:
             raise ValueError(
-                "Toys need the null as a point of the alternative: make it with "
-                "alternative.refit(fixed=...)."
+                "This test needs toys, and they need a null that holds parameters of the "
+                "alternative, where this one ties them together. Make their difference a "
+                "parameter, and the null with alternative.refit(fixed=...)."
             )
-        pvalue, method = _by_toys(
-            problem, large, point, extra, flat, statistic, toys or TOYS, seed, simulate
-        )
-        one_sided = on_bound or flat.any()
+        pvalue, method = _by_toys(problem, large, place, statistic, toys or TOYS, seed, simulate)
+        one_sided = on_bound or place.flat.any()
         return Ratio(
             statistic,
             dof,
@@ -116,49 +106,17 @@ def likelihood_ratio(
     return Ratio(statistic, dof, math.exp(log_half) * (1 if on_bound else 2), sigma, method)
 
 
-def _value(problem: Problem, point: np.ndarray) -> float:
-    return float(evaluate.call(problem, Objective.value, point))
-
-
-def _embedding(problem: Problem, small: Record, large: Record) -> np.ndarray | None:
-    """The fitted null as a point of the alternative, if names and a few guesses find it."""
-    arrays = small.layout.unpack(np.asarray(small.solution.x), small.fixed)
-    known = {
-        scalar_name(slot, i): value
-        for slot, array in zip(small.layout.slots, arrays, strict=True)
-        for i, value in enumerate(np.ravel(array))
-    }
-    names, best = large.layout.names, np.asarray(large.solution.x)
-    base = np.array(
-        [known.get(name, value) for name, value in zip(names, best, strict=True)], best.dtype
-    )
-    unknown = np.array([name not in known for name in names])
-    # One of the parameters that the null lacks may switch the others off; or they all vanish.
-    masks = [unknown & (np.arange(len(names)) == i) for i in np.flatnonzero(unknown)[:20]] + [
-        unknown
-    ]
-    for mask, guess in itertools.product(masks, (0.0, problem.lower, problem.upper, 1.0)):
-        point = np.where(mask, guess, base)
-        inside = np.all((problem.lower <= point) & (point <= problem.upper) & np.isfinite(point))
-        if inside and math.isclose(
-            _value(problem, point), small.solution.loglik, rel_tol=1e-10, abs_tol=1e-5
-        ):
-            return point
-    return None
-
-
-def _without_effect(problem: Problem, large: Record, point: np.ndarray) -> np.ndarray:
-    steps = np.diag(Profiler(problem, large.solution).scales()[0])
-    height = _value(problem, point)
-    moved = np.clip(np.stack([point + steps, point - steps]), problem.lower, problem.upper)
-    changes = np.array([[_value(problem, row) - height for row in side] for side in moved])
-    return np.fmax(*np.abs(changes)) < 1e-9 + 1e-13 * abs(height)
-
-
 def _by_toys(
-    problem: Problem, large: Record, point: np.ndarray, extra: np.ndarray, flat: np.ndarray,
-    statistic: float, count: int, seed: int, simulate: simulation.Simulate | None,
-) -> tuple[float, str]:  # fmt: skip
+    problem: Problem,
+    large: Record,
+    place: Null,
+    statistic: float,
+    count: int,
+    seed: int,
+    simulate: simulation.Simulate | None,
+) -> tuple[float, str]:
+    """The share of toys, drawn under the null, whose ratio is as large; and how that was found."""
+    point, held, flat = place.point, place.held, place.flat
     names = ", ".join(np.array(large.layout.names)[flat])
     starts, exceeding, used = _scan(problem, large, point, flat, names), 0, 0
     stream = simulation.toy_problems(
@@ -174,11 +132,11 @@ def _by_toys(
         )
         raise ValueError(f"This test needs toys{reason}. {error}") from None
     for toys in itertools.chain([first], stream):
-        under_null = simulation.maximised(toys, point, extra)
+        under_null = simulation.maximised(toys, point, held)
         best, highest = under_null.x, under_null.loglik
         for start in starts:
             found = simulation.maximised(
-                toys, np.where(extra, start, under_null.x), flat, attempts=0
+                toys, np.where(held, start, under_null.x), flat, attempts=0
             )
             higher = found.loglik > highest
             best = np.where(higher[:, None], found.x, best)
