@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.engine import evaluate
-from jaxmle.engine.coupling import log_densities
 from jaxmle.engine.record import Record
 from jaxmle.inference.comparison import Fitted
 from jaxmle.inference.profiler import Profiler
@@ -46,8 +45,8 @@ def find_null(null: Fitted, alternative: Fitted) -> Null:
     found = search.by_values(far=False) or search.by_rows() or search.by_values(far=True)
     if found is None:
         raise ValueError(
-            "The null is not found in the alternative: no point of that gives the null's W = "
-            f"{search.height:.6g} row by row. Either the models are not nested, or the bounds "
+            "The null is not found in the alternative: no point of it was found with the null's "
+            f"W = {search.height:.6g}. Either the models are not nested, or the bounds "
             "exclude the null, or one log-density leaves out a constant that the other has. Make "
             "the null with alternative.refit(fixed=...), or for models that are not nested use "
             "compare()."
@@ -98,8 +97,6 @@ class _Search:
 
     def by_rows(self) -> Found | None:
         """Match the log-densities of the rows by least squares, for any other parametrisation."""
-        if np.isnan(self.small.observations):  # the model has summed its rows
-            return None
         x = np.asarray(self.small.solution.x)
         several = max(len(p.likelihood.terms) for p in (self.null, self.problem)) > 1
         for rows in map(_Rows, (False, True) if several else (False,)):
@@ -108,7 +105,9 @@ class _Search:
                 continue
             for start, free in self._starts():
                 point = self._matched(rows, target, start, free)
-                if point is not None and (held := self._held(rows, point)) is not None:
+                if point is None or (len(target) <= len(point) and not self._lasts(rows, point)):
+                    continue
+                if (held := self._held(rows, point)) is not None:
                     return point, held
         return None
 
@@ -147,6 +146,9 @@ class _Search:
         """Points to search from, each with the parameters that may move."""
         every = np.ones(len(self.best), bool)
         yield self.best, every
+        # A saturated model has no slope at its maximum, and matches a row on either side of it.
+        for value in np.asarray(self.small.solution.x)[:MOST_SWITCHES]:
+            yield np.clip(np.full_like(self.best, value), self.lower, self.upper), every
         for i in range(min(len(self.best), MOST_SWITCHES)):
             for value in {0.0, self.lower[i], self.upper[i]}:
                 if math.isfinite(value) and self.lower[i] <= value <= self.upper[i]:
@@ -192,6 +194,23 @@ class _Search:
             point = moved if matches(moved := self._moved(point, i, value)) else point
         return point
 
+    def _lasts(self, rows: "_Rows", point: np.ndarray) -> bool:
+        """Whether the rows also match for other data. With so few, any could be matched."""
+        problems = self.null, self.problem
+        if all(t.family or not t.observations for p in problems for t in p.likelihood.terms):
+            return True
+        columns = [
+            {c.label: c.position for c in p.likelihood.structure.columns.values() if c.label}
+            for p in problems
+        ]
+        found, common = [], columns[0].keys() & columns[1].keys()
+        for problem, own, x in zip(problems, columns, (self.small.solution.x, point), strict=True):
+            inputs = list(problem.inputs)
+            for i in map(own.__getitem__, common):
+                inputs[i] = inputs[i] + 1 if inputs[i].dtype.kind == "f" else inputs[i]
+            found.append(evaluate.call(problem._replace(inputs=tuple(inputs)), rows, x))
+        return bool(common) and np.allclose(found[0], found[1], self.eps**0.25, equal_nan=True)
+
     def _held(self, rows: "_Rows", point: np.ndarray) -> np.ndarray | None:
         """What stays put as the null's parameters vary; None if the alternative cannot follow."""
         theirs = evaluate.call(self.null, _Slopes(rows), np.asarray(self.small.solution.x))
@@ -221,7 +240,10 @@ class _Rows:
     merge: bool  # whether to add up the terms of one shape, whatever their order
 
     def __call__(self, objective: Objective, x: jax.Array) -> jax.Array:
-        arrays = log_densities(objective, x)
+        structure = objective.likelihood.structure
+        wanted = [v for term in structure.terms for v in structure.ingredients(term)]
+        values = objective.evaluate(x, wanted)
+        arrays = [jnp.asarray(values[v], x.dtype) for v in wanted]
         by_shape: dict[tuple[int, ...], list[jax.Array]] = {}
         for array in arrays:
             by_shape.setdefault(array.shape, []).append(array)

@@ -126,6 +126,23 @@ class Structure:
         tables = {m.table for sample in self.units.samples for m in sample.members}
         return row_links(self._roles, member, tables)
 
+    def ingredients(self, term: Term) -> list[int]:
+        """For `Objective.evaluate`: a term's rows, and if it is one number, what that is made of.
+
+        Those are the parameters of its distribution, or the arrays that the model summed.
+        """
+        program = self._program
+        if term.observations != 1:
+            return [term.rows]
+        if term.family is not None:
+            return [term.rows, *term.parameters]
+        totals = (
+            op.inputs
+            for op in program.needed([term.rows])
+            if op.name in ("reduce_sum", "dot_general") and not program.shape(op.outputs[0])
+        )
+        return [term.rows, *(v for inputs in totals for v in inputs)]
+
     def factor_positions(self, term: Term) -> list[int]:
         """Where a term's weights and frequencies are among the inputs of a problem."""
         reached = set() if term.factor is None else self._program.upstream([term.factor])

@@ -48,6 +48,25 @@ def test_a_null_that_ties_parameters(rising):
     assert_allclose(test.pvalue, 2 * stats.norm.sf(rising.values["b"] / rising.errors["b"]))
 
 
+def test_a_null_is_found_inside_a_sum(rising):
+    null = jm.fit(lambda y, c: -0.5 * jnp.sum((y - c) ** 2), DATA, {"c": 0})
+    ends = jm.fit(
+        lambda x, y, u, v: -0.5 * jnp.sum((y - u - (v - u) * x) ** 2), DATA, {"u": 0, "v": 0}
+    )
+    z = rising.values["b"] / rising.errors["b"]
+    assert_allclose(jm.likelihood_ratio(null, ends).pvalue, 2 * stats.norm.sf(z))
+
+
+def test_a_saturated_alternative_cannot_absorb_a_constant():
+    data = {"y": [1.0, 3.0]}
+    null = jm.fit(lambda y, c: norm.logpdf(y, c), data, {"c": 0})
+    whole = jm.fit(lambda y, m: norm.logpdf(y, m), data, {"m": [0, 0]})
+    assert_allclose(jm.likelihood_ratio(null, whole).pvalue, stats.chi2.sf(2, 1))
+    bare = jm.fit(lambda y, m: -0.5 * (y - m) ** 2, data, {"m": [0, 0]})
+    with pytest.raises(ValueError, match="not found"):
+        jm.likelihood_ratio(null, bare)
+
+
 def test_a_null_at_infinity_is_on_a_bound():
     data = {"n": RNG.negative_binomial(5, 0.5, 100)}
     null = jm.fit(lambda n, m: Poisson(m).log_prob(n), data, {"m": 5})

@@ -43,8 +43,10 @@ MODELS = {
 def test_value_score_and_hessian(name):
     (model, data), at = MODELS[name], np.array([1.2, 0.7, 2.1])
     weights = np.random.default_rng(1).integers(0, 3, len(jax.eval_shape(model, **data, p=at)))
+    # Rows that are normalised by their sum cannot be repeated by `frequencies`.
+    factors = {"weights" if name == "normalised" else "frequencies": weights}
     with pytest.warns(jm.FitWarning, match="MAX_STEPS"):
-        fit = jm.fit(model, data, {"p": at}, frequencies=weights, max_steps=0)
+        fit = jm.fit(model, data, {"p": at}, covariance="hessian", max_steps=0, **factors)
 
     def plain(p):
         return jnp.sum(weights * model(**data, p=p).T)
