@@ -33,7 +33,7 @@ def regression(fitted: FittedTerm) -> Points:
 
     value = np.broadcast_to(fitted.value.ravel(), mean.shape)
     # The bar of a count would be that of its model, which the band already shows.
-    bars = None if fitted.distribution.discrete else scatter
+    bars = None if fitted.discrete else scatter
     return Points(name, fitted.label, x, value, None, bars, (value - mean) / scatter, line)
 
 

@@ -39,7 +39,12 @@ def draw(problem: Problem, solution: Solution, axes: Any) -> Any:
             f"plot() draws up to {MOST_PANELS} terms, and this model has {len(terms)}."
         )
     with precision.scope(problem.settings.dtype):
-        panels = [Panel(term.name, _content(FittedTerm(problem, solution, term))) for term in terms]
+        panels = []
+        for term in terms:
+            views = [FittedTerm(problem, solution, term)]
+            if np.iscomplexobj(views[0].value):
+                views = [FittedTerm(problem, solution, term, part) for part in ("real", "imag")]
+            panels += [Panel(term.name, _content(view)) for view in views]
     return data_plots.draw(axes, panels)
 
 
@@ -91,10 +96,10 @@ def _survival(fitted: FittedTerm) -> Survival:
 
 def _sample(fitted: FittedTerm) -> Histogram:
     distribution, weights = fitted.distribution, _weights(fitted)
-    edges = _edges(fitted.value, distribution.discrete)
+    edges = _edges(fitted.value, fitted.discrete)
     counts = np.histogram(fitted.value, edges, weights=weights)[0]
     width = edges[1] - edges[0]
-    step = 1 if distribution.discrete else width / FINER
+    step = 1 if fitted.discrete else width / FINER
     fine = edges[0] + step * (np.arange(round((edges[-1] - edges[0]) / step)) + 0.5)
 
     pairs: Any = [(1, distribution)]
@@ -107,7 +112,7 @@ def _sample(fitted: FittedTerm) -> Histogram:
     by_bin = parts.reshape(len(parts), len(counts), -1).mean(axis=2)
     mean = by_bin.sum(axis=0)
     unit = weights @ weights / weights.sum() if fitted.problem.likelihood.weighted else 1
-    x, parts = (None, by_bin) if distribution.discrete else (fine, parts)
+    x, parts = (None, by_bin) if fitted.discrete else (fine, parts)
     return Histogram(fitted.label, edges, counts, np.sqrt(mean * unit), mean, x, list(parts))
 
 

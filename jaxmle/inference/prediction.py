@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmle.distributions import Distribution
+from jaxmle.distributions import Distribution, Normal
 from jaxmle.distributions.discrete import Counts
+from jaxmle.distributions.foreign import Undeclared
 from jaxmle.distributions.paired import AroundCurve
 from jaxmle.engine import evaluate
 from jaxmle.engine.problem import Problem
@@ -20,20 +21,38 @@ from jaxmle.solver.solution import Solution
 
 
 class FittedTerm:
-    def __init__(self, problem: Problem, solution: Solution, term: Term) -> None:
+    """Of a term of complex values, `part` selects "real" or "imag"."""
+
+    def __init__(self, problem: Problem, solution: Solution, term: Term, part: str = "") -> None:
         likelihood = problem.likelihood
         self.problem, self.term, self.x = problem, term, np.asarray(solution.x)
         self.covariance = np.nan_to_num(np.asarray(solution.covariance))
         self.index = likelihood.terms.index(term)
         self.value, leaves, self.factor = evaluate.call(problem, _Leaves(self.index), self.x)
         self.distribution: Any = term.distribution(list(map(jnp.asarray, leaves)))
+        self.value, self.distribution = _part_of(self.value, self.distribution, part)
         column = likelihood.structure.observed_column(term)
-        self.label = (column and column.label) or "value"
+        self.part, self.label = part, f"{(column and column.label) or 'value'} {part}".strip()
+
+    @property
+    def discrete(self) -> bool:
+        """Whether to draw the values as counts. For a picture, whole numbers are proof enough."""
+        try:
+            return self.distribution.discrete
+        except Undeclared:
+            return bool(np.all(self.value % 1 == 0))
 
     def predict(self, *at: Any, inputs: Any = None) -> Any:
         """Each row's centre, its error and the scatter, for the fit's own inputs or for others."""
         problem = self.problem if inputs is None else self.problem._replace(inputs=inputs)
-        return evaluate.call(problem, _Prediction(self.index), self.x, self.covariance, *at)
+        prediction = _Prediction(self.index, self.part)
+        return evaluate.call(problem, prediction, self.x, self.covariance, *at)
+
+
+def _part_of(value: Any, distribution: Any, part: str) -> tuple[Any, Any]:
+    if not part:
+        return value, distribution
+    return getattr(value, part), Normal(getattr(distribution.loc, part), distribution.scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +71,7 @@ class _Prediction:
     """Each row's centre, the error of that, and the scatter about it. `at` replaces a curve's x."""
 
     term: int
+    part: str
 
     def __call__(
         self, objective: Objective, x: Array, covariance: Array, at: Array | None = None
@@ -59,7 +79,7 @@ class _Prediction:
         term = objective.likelihood.terms[self.term]
 
         def centre(x: Array) -> tuple[Array, Array]:
-            value, distribution = objective.observed(x, term)
+            value, distribution = _part_of(*objective.observed(x, term), self.part)
             if isinstance(distribution, AroundCurve):
                 return distribution.curve(at), distribution.y_error
             return _centre_and_scatter(distribution, value)

@@ -43,7 +43,15 @@ class Homemade:
 
 
 @pytest.mark.parametrize(
-    "value", [MASKED, [MASKED], ([MASKED],), [1, np.ma.masked], np.array([1, np.ma.masked], object)]
+    "value",
+    [
+        pd.Series([1, None], dtype="Int64"),
+        MASKED,
+        [MASKED],
+        ([MASKED],),
+        [1, np.ma.masked],
+        np.array([1, np.ma.masked], object),
+    ],
 )
 def test_masked_elements_become_nan(value):
     assert_array_equal(as_float(value).ravel(), [1, np.nan])
@@ -139,6 +147,7 @@ def test_a_fit_of_complex_data():
     known = jm.fit(model, {"z": z, "sigma": 0.1}, {"a": 1, "b": 1})
     test = known.goodness_of_fit()
     assert test.dof == 38
+    assert {"z real", "z imag"} <= {axes.get_xlabel() for axes in known.plot().axes}
     assert_allclose(test.pvalue, stats.chi2.sf(20 * z.var() / 0.01, 38))
     assert_allclose(known.toys(400).variance["b"], 0.01 / 20, rtol=4 * np.sqrt(2 / 400))
 
@@ -210,4 +219,4 @@ def test_any_object_with_log_prob(family):
             fit.toys(10)
     else:
         assert fit.goodness_of_fit(toys=200).pvalue > 0.01
-        assert len(fit.plot().axes) == 2
+    assert len(fit.plot().axes) == 2
