@@ -121,8 +121,11 @@ class Density(Distribution):
         return [self._position(place)[0], self._position(by_mass)[0]]
 
     def _log_total(self, value: Array | None) -> Array:
-        """The logarithm of the integral, checked against a finer rule with edges at the values."""
         log_total = jnp.log(self.areas.sum(axis=0)) + penalty(~(self.low < self.high), np.nan)
+        return log_total + self.log_top + self._check(log_total, value)
+
+    def _check(self, log_total: Array, value: Array | None) -> Array:
+        """NaN unless a finer rule, with edges at the values too, gives the same integral."""
         frozen = lax.stop_gradient(self)
         edges = [frozen.edges, (frozen.edges[1:] + frozen.edges[:-1]) / 2]
         if not self.batch_shape:
@@ -132,7 +135,7 @@ class Density(Distribution):
             edges.append(frozen._place(jnp.nan_to_num(lax.stop_gradient(value).ravel()[picks])))
         finer = jnp.log(frozen._areas(jnp.sort(jnp.concatenate(edges))).sum(axis=0))
         accurate = jnp.abs(finer - log_total) < 10 * jnp.finfo(finer.dtype).eps ** 0.5
-        return log_total + self.log_top + nan_unless(accurate, "INTEGRAL")
+        return nan_unless(accurate, "INTEGRAL")
 
     def _evaluate(self, x: Array) -> Array:
         shape = jnp.broadcast_shapes(x.shape, self.batch_shape)
@@ -225,6 +228,22 @@ class Density(Distribution):
             Panels(starts, widths, errors, sizes, jnp.int32(count)),
         )
         return jnp.append(jnp.sort(panels.starts), 1), panels.log_sizes.max(axis=0)
+
+
+class _Unchecked(Density):
+    def _check(self, log_total: Array, value: Array | None) -> Array:
+        return jnp.zeros_like(log_total)
+
+
+def unchecked(distribution: Distribution) -> Distribution:
+    """The same, with no `Density` in it checking its integral: for use inside a loop."""
+
+    def replace(node: object) -> object:
+        if not isinstance(node, Density):
+            return node
+        return _Unchecked.tree_unflatten(None, node.tree_flatten()[0])
+
+    return jax.tree.map(replace, distribution, is_leaf=lambda node: isinstance(node, Density))
 
 
 def _rule(edges: Array) -> tuple[Array, Array]:

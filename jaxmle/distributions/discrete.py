@@ -63,9 +63,13 @@ def poisson_information(mean: Array) -> list[tuple[Array, Array]]:
     return [(jnp.where(mean > 0, 1 / jnp.where(mean > 0, mean, 1), 0), mean)]
 
 
-def _certain_unless(possible: Array, tails: Tails) -> Tails:
-    """The tails, or where only zero can occur, those of a certainty."""
-    return jnp.where(possible, tails[0], 0), jnp.where(possible, tails[1], -np.inf)
+def _or_all_zero(tails: Tails, empty: Array, x: Array, mean: Array, excess: Array | float) -> Tails:
+    """The tails at x, or where the distribution is `empty`, those of a count that is surely 0.
+
+    Those keep two derivatives in the mean. `excess` is the variance less the mean.
+    """
+    close = jnp.where(x == 0, excess / 2 - mean, jnp.where(x == 1, -(mean**2 + excess) / 2, 0))
+    return jnp.where(empty, close, tails[0]), jnp.where(empty, -np.inf, tails[1])
 
 
 class Poisson(Counts, Family):
@@ -98,7 +102,7 @@ class Poisson(Counts, Family):
     def _tails(self, x: Array) -> Tails:
         mean = jnp.where(self.mean > 0, self.mean, 1)
         above, below = log_gamma_tails(x + 1, mean, jnp.log(mean))
-        return _certain_unless(self.mean > 0, (below, above))
+        return _or_all_zero((below, above), self.mean == 0, x, self.mean, 0.0)
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return draw_poisson(key, jnp.broadcast_to(self.mean, shape))
@@ -189,12 +193,15 @@ class NegativeBinomial(Family):
         return self._mean * (1 + self.alpha * self._mean)
 
     def _log_density(self, x: Array) -> Array:
-        return log_negative_binomial(x, self._mean, self._alpha_ratio())
+        endless = self._mean == np.inf
+        mean = jnp.where(endless, 1, self._mean)
+        return log_negative_binomial(x, mean, self._alpha_ratio()) + penalty(endless, -np.inf)
 
     def _tails(self, x: Array) -> Tails:
         mean = jnp.where(self._mean > 0, self._mean, 1)
         above, below = log_beta_tails(x + 1, self._alpha_ratio(), mean, jnp.log(mean))
-        return _certain_unless(self._mean > 0, (below, above))
+        empty, zero = self._mean == 0, jnp.where(self._mean == 0, self._mean, 0)
+        return _or_all_zero((below, above), empty, x, zero, self.alpha * zero**2)
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return draw_negative_binomial(key, self._mean, self.alpha, shape)
@@ -277,8 +284,9 @@ class Binomial(Family):
         tails = log_beta_tails(
             x + 1, Ratio.of(1.0, misses), misses * odds, jnp.log(misses) + log_odds
         )
-        above, below = _certain_unless(can_miss, tails)
-        return _certain_unless(can_hit, (below, above))
+        p, q = self.probs, self._misses
+        above, below = _or_all_zero(tails, ~can_miss, misses - 1, self.n * q, -self.n * q**2)
+        return _or_all_zero((below, above), ~can_hit, x, self.n * p, -self.n * p**2)
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return jax.random.binomial(key, self.n, self.probs, shape)

@@ -122,6 +122,7 @@ def _below_peak(count: Array, mean: Array, inverse: Array, gap: Array) -> Array:
     Taking both terms from one rounded ratio lets a short series do.
     """
     limits, excess = jnp.finfo(mean.dtype), gap * inverse
+    # A ratio that would underflow is raised by a known factor.
     lost, boost = mean * inverse < limits.tiny, 1 / float(limits.tiny)
     ratio = jnp.minimum(jnp.where(lost, mean * boost, mean) * inverse, limits.max)
     log = jnp.log(off_the_pole(count, ratio)) - penalty(lost, math.log(boost))
@@ -164,6 +165,7 @@ def log_binomial(
     of_misses = against_share(misses, hits, weighted_logs[1])
     peak = poisson_peak(hits) + poisson_peak(misses) - poisson_peak(trials)
     fall = half_deviance(hits, gap, of_hits) + half_deviance(misses, -gap, of_misses)
+    # Exactly zero where it should be, or rounding could give a probability above 1.
     peak_value = jnp.where((hits == 0) | (misses == 0), 0, lax.stop_gradient(peak))
     return with_value(peak_value - fall, of_hits + of_misses + peak)
 
@@ -178,11 +180,12 @@ def log_rescaled_poisson(count: Array, mean: Array, alpha: Ratio) -> Array:
     at_count, at_mean = bottom + top * count, bottom + top * mean
     shrunk = divide(bottom, at_mean)
     surplus = (count - mean) * shrunk  # of the count over the rescaled mean; also (f - 1) / alpha
+    # The mean times f, in whichever form does not cancel.
     rescaled = jnp.where(
         jnp.abs(surplus) < count / 2, count - surplus, divide(mean, at_mean) * at_count
     )
     near = top * jnp.abs(count - mean) < NEAR * at_mean
-    excess = divide(top * jnp.where(near, count - mean, 0), at_mean)
+    excess = divide(top * jnp.where(near, count - mean, 0), at_mean)  # f - 1
     log_factor = jnp.where(near, 0, jnp.log(at_count) - jnp.log(at_mean))
     price = jnp.where(
         near,

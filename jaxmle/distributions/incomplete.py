@@ -49,6 +49,7 @@ def log_beta_tails(a: Array, alpha: Ratio, mean: Array, log_mean: Array) -> Tail
     # Beyond x = 1/2, use I_x(a, b) = 1 - I_(1-x)(b, a).
     swap = log_mean + jnp.log(alpha.top) > jnp.log(alpha.bottom)
     b = alpha.bottom / jnp.where(swap, alpha.top, 1)
+    # The swapped mean is a b / mean: from its logarithm only if the quotient is out of range.
     log_odds = jnp.where(swap, jnp.log(b) - log_mean, 0)
     log_other, most = jnp.log(a) + log_odds, 0.85 * math.log(jnp.finfo(mean.dtype).max)
     in_range = swap & (log_mean < most) & (log_odds > -most)
@@ -133,7 +134,10 @@ def _expm1_rest(v: Array) -> Array:
 
 
 def _exponent(v: Array, gap: Array, rate: Array, x: Array | None) -> Array:
-    """The log-density of the log-odds, v from where the tail starts, less its value there."""
+    """The log-density of the log-odds, v from where the tail starts, less its value there.
+
+    `rate` is (a + b) x, or the gamma function's x, and `gap` is rate - a.
+    """
     return -gap * v - rate * (_expm1_rest(v) if x is None else _bend(v, x))
 
 

@@ -55,15 +55,13 @@ def _unit_of(value: Any) -> object:
 
 def as_number(value: ArrayLike) -> Array:
     """An array in the working precision: complex if `value` is, and otherwise real."""
-    array = unwrapped(value, "A value or a parameter of a distribution")
-    if not isinstance(array, jax.Array):
-        try:
-            array = np.asarray(array)
-        except jax.errors.TracerArrayConversionError:  # a list that holds a traced number
-            array = jnp.stack([as_number(item) for item in array])
-    if array.dtype == object:
-        any_complex = any(map(np.iscomplexobj, array.flat))
-        array = array.astype(complex if any_complex else float)
+    given = unwrapped(value, "A value or a parameter of a distribution")
+    try:
+        array = given if isinstance(given, jax.Array) else np.asarray(given)
+    except jax.errors.TracerArrayConversionError:  # a list that holds a traced number
+        array = jnp.stack([as_number(item) for item in given])
+    if array.dtype == object:  # from None, or a nullable column, which knows its own NaN
+        array = np.asarray(given, complex if any(map(np.iscomplexobj, np.ravel(array))) else float)
     return jnp.asarray(array, complex if jnp.iscomplexobj(array) else float)
 
 

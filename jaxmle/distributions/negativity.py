@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmle.distributions.base import Distribution
+from jaxmle.distributions.density import unchecked
 from jaxmle.distributions.foreign import Undeclared
 from jaxmle.distributions.validity import nan_unless
 
@@ -33,7 +34,8 @@ def nan_if_negative(
     amounts: Sequence[Array], components: Sequence[Distribution], box: Box | None = None
 ) -> Array:
     """Zero, or NaN if Σ amount × density is negative somewhere. A fit checks it at its end."""
-    worst = _worst_dip(*lax.stop_gradient((jnp.stack(list(amounts)), tuple(components), box)))
+    arguments = jnp.stack(list(amounts)), tuple(map(unchecked, components)), box
+    worst = _worst_dip(*lax.stop_gradient(arguments))
     return nan_unless(worst <= jnp.finfo(worst.dtype).eps ** 0.5, "NEGATIVE")
 
 

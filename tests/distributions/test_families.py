@@ -377,6 +377,18 @@ def test_alpha_of_zero_is_poisson_with_the_right_derivatives(count):
         assert_allclose([value.min(), first[0, 1], second[0, 1]], expected, rtol=1e-9)
 
 
+def test_the_cdf_of_counts_has_derivatives_at_a_mean_of_zero():
+    def slope(mean):
+        return jax.jvp(lambda m: jd.Poisson(m).log_cdf(np.arange(3)), (mean,), (1.0,))[1]
+
+    # P(X ≤ k) is exp(-m) times the first k + 1 terms of exp(m).
+    assert_allclose(run(lambda m: jax.jvp(slope, (m,), (1.0,)), 0.0), [[-1, 0, 0], [0, -1, 0]])
+
+
+def test_no_count_comes_of_an_infinite_mean():
+    assert evaluate("NegativeBinomial", "log_prob", [(5, inf, 2)])[0] == -inf
+
+
 def test_a_voigt_without_sigma_is_a_cauchy():
     x = [0, 0.3, -40, 1e200]
     for method in ("log_prob", "log_tails"):
