@@ -270,7 +270,7 @@ class StudentT(Symmetric):
         # The incomplete beta function is of z², and so has no derivative in z at the centre.
         central = distance / self.scale < 0.01 * jnp.sqrt(jnp.minimum(self.df, 1))
         z = jnp.where(central, distance, 0) / self.scale
-        a, b, c = (z * z + k * z * (z / self.df) for k in (1, 3, 5))
+        a, b, c = (z * z + k * z * (z * (1 / self.df)) for k in (1, 3, 5))
         area = jnp.exp(self._log_peak()) * z * (1 - a * (1 / 6 - b * (1 / 40 - c / 336)))
 
         distance = jnp.where(central, self.scale, distance)

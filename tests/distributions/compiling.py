@@ -4,7 +4,10 @@ import functools
 
 import jax
 
-quickly = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+from jaxmle.ir.compat import QUICK_CODE_GENERATOR
+
+OPTIONS = QUICK_CODE_GENERATOR | {"xla_backend_optimization_level": 0}
+quickly = functools.partial(jax.jit, compiler_options=OPTIONS)
 
 
 def run(function, *arguments):
