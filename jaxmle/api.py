@@ -2,24 +2,31 @@
 
 import numbers
 import os
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from jaxmle import storage
 from jaxmle.engine import placement, precision
-from jaxmle.engine.coupling import require_repeatable
+from jaxmle.engine.coupling import require_own_rows, require_repeatable
 from jaxmle.engine.log_likelihood import pure_log_likelihood
 from jaxmle.engine.problem import Problem, Settings
 from jaxmle.engine.ragged import Ragged, build_source
 from jaxmle.inference import comparison, ratio
 from jaxmle.inference.simulation import Simulate
 from jaxmle.model.binding import FREQUENCIES, Model, Signature, with_factors
-from jaxmle.model.data import column_names
+from jaxmle.model.data import Each, column_names
 from jaxmle.result import Fit, solved, tested
 from jaxmle.solver.status import Status
+
+if TYPE_CHECKING:
+    import optax
+
+PerRow = ArrayLike | Each | Mapping[str, ArrayLike | Each]  # an element for each row, or by term
+DeviceChoice = int | Sequence[jax.Device] | jax.sharding.Mesh
 
 
 def fit(
@@ -29,13 +36,13 @@ def fit(
     *,
     bounds: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
-    weights: Any = None,
-    frequencies: Any = None,
-    clusters: Any = None,
+    weights: PerRow | None = None,
+    frequencies: PerRow | None = None,
+    clusters: PerRow | None = None,
     covariance: str | None = None,
-    optimizer: Any = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     max_steps: int | None = None,
-    devices: Any = None,
+    devices: DeviceChoice | None = None,
 ) -> Fit:
     """Maximise the log-likelihood W of a model.
 
@@ -59,6 +66,21 @@ def fit(
 
     Returns:
         The fit. If it is not `ok`, or clearly poor, a `FitWarning` says why.
+
+    Raises:
+        ValueError: If the arguments do not suit the model, W is not finite at the start, or the
+            sandwich is asked for where the independent rows are not known.
+        TypeError: If an argument holds no numbers, or JAX cannot trace the model.
+
+    Example:
+        ```python
+        def line(x, y, a, b):
+            return jm.observe(y, Normal(a + b * x, 0.5))
+
+
+        fit = jm.fit(line, {"x": [0, 1, 2], "y": [1.1, 2.9, 5.2]}, {"a": 0, "b": 1})
+        print(fit.values["b"], fit.errors["b"])
+        ```
     """
     covariance = _covariance(covariance, weights, clusters)
     settings = _settings(model, covariance, optimizer, max_steps, devices, None)
@@ -73,14 +95,14 @@ def fit_batch(
     *,
     bounds: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
-    weights: Any = None,
-    frequencies: Any = None,
-    clusters: Any = None,
+    weights: PerRow | None = None,
+    frequencies: PerRow | None = None,
+    clusters: PerRow | None = None,
     covariance: str | None = None,
-    optimizer: Any = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     max_steps: int | None = None,
-    devices: Any = None,
-    dtype: Any = None,
+    devices: DeviceChoice | None = None,
+    dtype: DTypeLike | None = None,
     progress: bool | None = None,
 ) -> Fit:
     """Fit one model many times. Entries marked with `jm.each` differ per fit.
@@ -94,6 +116,13 @@ def fit_batch(
 
     Returns:
         One `Fit` whose fields have a leading axis. Each fit has its own `status`, and none warns.
+
+    Example:
+        ```python
+        data = {"x": [0, 1, 2], "y": jm.each([[1.1, 2.9, 5.2], [0.8, 3.1, 4.7]])}
+        fits = jm.fit_batch(line, data, {"a": 0, "b": 1})
+        print(fits.values["b"][fits.ok])
+        ```
     """
     covariance = _covariance(covariance, weights, clusters)
     settings = _settings(model, covariance, optimizer, max_steps, devices, dtype)
@@ -107,6 +136,19 @@ def log_likelihood(model: Model, data: Any) -> Callable[[Mapping[str, Any]], jax
 
     Under `jit`, `vmap` or `grad` it follows the caller's precision; called plainly, it
     returns float64.
+
+    Args:
+        model: As in `fit`.
+        data: As in `fit`.
+
+    Returns:
+        A function from the parameters, by name, to W.
+
+    Example:
+        ```python
+        loglik = jm.log_likelihood(line, data)
+        print(jax.grad(loglik)({"a": 1.0, "b": 2.0}))
+        ```
     """
     return pure_log_likelihood(Signature(model), data)
 
@@ -188,7 +230,22 @@ def compare(*fits: Fit, **named: Fit) -> comparison.Comparison:
 
 
 def load(path: str | os.PathLike[str]) -> Fit:
-    """Read what `Fit.save` wrote. It prints and tabulates; after `attach` it does everything."""
+    """Read what `Fit.save` wrote. It prints and tabulates; after `attach` it does everything.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The fit, without its model and data.
+
+    Raises:
+        ValueError: If the file is damaged, is not a saved fit, or is from a newer release.
+
+    Example:
+        ```python
+        jm.load("line.fit").attach(line, data).interval("b")
+        ```
+    """
     return Fit(storage.load(path))
 
 
@@ -200,7 +257,7 @@ def _only_idle(null: Fit) -> bool:
     return not null.hessian[flat].any()
 
 
-def _require_ok(one: Any, role: str, idle_allowed: bool = False) -> None:
+def _require_ok(one: object, role: str, idle_allowed: bool = False) -> None:
     if not isinstance(one, Fit) or one._record.shape:
         raise TypeError(
             f"{role} must be the result of a single fit; got "
@@ -219,9 +276,14 @@ def _source(
     fixed: Mapping[str, Any] | None,
     bounds: Mapping[str, Any] | None,
 ) -> Problem | Ragged:
+    """The problem, after the checks that need the model to be traced or evaluated again."""
     source = build_source(settings, data, start, fixed, bounds)
-    if FREQUENCIES in column_names(data):
-        require_repeatable(source if isinstance(source, Problem) else source.groups[-1][1])
+    if settings.covariance == "sandwich" or FREQUENCIES in column_names(data):
+        example = source if isinstance(source, Problem) else source.groups[-1][1]
+        if FREQUENCIES in column_names(data):
+            require_repeatable(example)
+        if settings.covariance == "sandwich":
+            require_own_rows(example, "The sandwich covariance")
     return source
 
 
@@ -234,10 +296,10 @@ def _covariance(given: str | None, weights: object, clusters: object) -> str:
 def _settings(
     model: Model,
     covariance: str,
-    optimizer: Any,
+    optimizer: "optax.GradientTransformation | None",
     max_steps: int | None,
-    devices: Any,
-    dtype: Any,
+    devices: DeviceChoice | None,
+    dtype: DTypeLike | None,
 ) -> Settings:
     if max_steps is not None and (not isinstance(max_steps, numbers.Integral) or max_steps < 0):
         raise ValueError(f"`max_steps` must be a whole number, zero or more; got {max_steps!r}.")

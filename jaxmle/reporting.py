@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -13,8 +13,12 @@ from jaxmle.engine.record import Record
 from jaxmle.model.parameters import scalar_name
 from jaxmle.solver.status import Cause, Status
 
+if TYPE_CHECKING:
+    import pandas
+
 
 def report(record: Record) -> Report:
+    """One fit as plain numbers."""
     if record.is_traced:
         raise TypeError(
             "A fit has no message under jit, vmap or grad. Return the Fit, and read it outside."
@@ -49,6 +53,7 @@ def report(record: Record) -> Report:
 
 
 def summarise(record: Record, notes: Sequence[str]) -> summary.Summary:
+    """What printing a fit or a batch shows."""
     names = record.layout.names
     if record.is_traced:
         return summary.Summary(f"A traced fit of {', '.join(names)}", "", [], [])
@@ -63,7 +68,7 @@ def summarise(record: Record, notes: Sequence[str]) -> summary.Summary:
     return summary.of_batch(names, tally, solution.x[solution.ok], solution.errors[solution.ok])
 
 
-def frame(record: Record) -> Any:
+def frame(record: Record) -> "pandas.DataFrame":
     """A row per scalar parameter, or for a batch a row per fit."""
     import pandas
 
@@ -71,7 +76,7 @@ def frame(record: Record) -> Any:
     layout, solution, shape = record.layout, record.solution, record.shape
     names = [scalar_name(slot, i) for slot in layout.slots for i in range(math.prod(slot.shape))]
 
-    def scalars(free: np.ndarray, fixed: Any) -> np.ndarray:
+    def scalars(free: np.ndarray, fixed: tuple[np.ndarray | None, ...] | float) -> np.ndarray:
         arrays = layout.unpack(
             free, fixed if isinstance(fixed, tuple) else [np.array(fixed)] * len(layout.slots)
         )

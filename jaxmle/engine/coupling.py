@@ -84,6 +84,19 @@ def require_repeatable(problem: Problem) -> None:
         _repeatable.add(likelihood)
 
 
+def require_own_rows(problem: Problem, need: str) -> None:
+    """Refuse rows that each bear a share of a total, whose scatter they would hide."""
+    structure = problem.likelihood.structure
+    for member in (member for sample in structure.units.samples for member in sample.members):
+        if structure.divides_by_its_length(member.term) and _uses_length(problem, member.table):
+            raise ValueError(
+                f"{need} needs the log-density of each row by itself, but {describe(member.term)} "
+                "shares a number out among its rows. If that is an expected count, write "
+                "jm.observe(x, Extended(yields, components)). If it is a penalty, return it as a "
+                "term of its own, in jm.constraint(...)."
+            )
+
+
 def log_densities(objective: Objective, x: jax.Array) -> list[jax.Array]:
     """Each term's, without weights or frequencies."""
     values = objective.evaluate(x, objective.likelihood.rows)

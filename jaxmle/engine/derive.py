@@ -1,15 +1,20 @@
-"""A new problem made from the terms of a traced one, without calling the user's model again."""
+"""New problems made from one that is already built: with changed terms, or on simulated data."""
 
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmle.engine import precision
-from jaxmle.engine.arguments import arguments_of
-from jaxmle.engine.build import assemble
+from jaxmle.engine.arguments import arguments_of, as_data
+from jaxmle.engine.build import assemble, update_problem
+from jaxmle.engine.driver import evaluated
 from jaxmle.engine.problem import Problem
+from jaxmle.engine.ragged import build_source
+from jaxmle.engine.record import Record
 from jaxmle.model import binding
 from jaxmle.model.binding import FACTORS, Signature
 from jaxmle.model.terms import Observed, constraint
@@ -27,7 +32,10 @@ def derive_problem(
     parameters: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Problem:
-    """The changed model, started at `x`. New parameters come last in the vector."""
+    """The changed model, started at `x`. The user's own function is not called again.
+
+    New parameters come last in the vector.
+    """
     data, parameters = data or {}, parameters or {}
     traced = problem.likelihood.traced
     names = [name for name, _ in (*traced.parameters, *traced.data) if name not in FACTORS]
@@ -52,7 +60,22 @@ def derive_problem(
         return assemble(changed, problem.bounds, None)
 
 
+def batches_with(problem: Problem, x: np.ndarray, data: Mapping[str, Any]) -> list[Problem]:
+    """A single fit's model on many sets of data, marked with `Each`, and started at `x`.
+
+    Sets of different lengths may come in several batches, and in another order.
+    """
+    settings = problem.settings._replace(batch=True)
+    if not any(isinstance(each.values, list) for each in jax.tree.leaves(dict(data))):
+        return [update_problem(problem._replace(settings=settings), x, data, None, None)]
+    at_x = evaluated(np.zeros(1, x.dtype), x[None]).take((0, ...))
+    data = as_data(arguments_of(problem, x)) | dict(data)
+    source = build_source(settings, data, *Record.of(problem, at_x).request())
+    return [source] if isinstance(source, Problem) else [group for _, group in source.groups]
+
+
 def _replay(problem: Problem, arguments: Mapping[str, Any]) -> Terms:
+    """The terms of a traced model, computed from new arguments."""
     traced = problem.likelihood.traced
     program = traced.program
     terms = [term for term in traced.terms if term.observations]

@@ -16,6 +16,8 @@ from jaxmle.solver.arrays import Numeric
 
 
 class Settings(NamedTuple):
+    """The model, and the options of a call that are not numbers to fit."""
+
     model: Signature
     covariance: str
     max_steps: int | None
@@ -28,6 +30,8 @@ class Settings(NamedTuple):
 
 
 class Problem(NamedTuple):
+    """One fit, or a batch of fits whose data have one shape."""
+
     settings: Settings
     executables: Executables
     inputs: tuple[Numeric, ...]  # of the likelihood; None for a parameter that is wholly free

@@ -15,7 +15,7 @@ import numpy as np
 from jaxmle.distributions.discrete import Counts
 from jaxmle.engine import evaluate, precision
 from jaxmle.engine.build import update_problem
-from jaxmle.engine.coupling import Coupling, coupling
+from jaxmle.engine.coupling import Coupling, coupling, require_own_rows
 from jaxmle.engine.derive import Terms, derive_problem
 from jaxmle.engine.problem import Problem
 from jaxmle.inference.prediction import FittedTerm
@@ -40,7 +40,8 @@ def resampled_problems(
     groups, rng = chunks(problem, count, seed), np.random.default_rng(seed)
     units, best = problem.likelihood.structure.units, np.asarray(solution.x)
     units.require_known("The bootstrap")
-    by_rows = _needs_new_columns(problem, units.samples)
+    require_own_rows(problem, "The bootstrap")
+    new_columns = _needs_new_columns(problem, units.samples)
     histograms = [FittedTerm(problem, solution, term) for term in units.having(Role.EVENTS)]
     root, layout = _root_of_constraints(problem, solution), problem.layout
 
@@ -55,10 +56,10 @@ def resampled_problems(
         return terms
 
     for seeds in groups:
-        parts = _with_new_columns(problem, best, len(seeds), rng) if by_rows else [problem]
+        parts = _with_new_columns(problem, best, len(seeds), rng) if new_columns else [problem]
         for part in parts:
             size = part.fits or len(seeds)
-            data = {} if by_rows else _frequencies(problem, size, rng)
+            data = {} if new_columns else _frequencies(problem, size, rng)
             for fitted in histograms:
                 data[f"(counts {fitted.term.name})"] = Each(_events(fitted, size, rng))
             if root is not None:

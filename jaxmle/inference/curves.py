@@ -1,16 +1,17 @@
 """A regression as points and a curve, for `Fit.plot`."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from jaxmle.display.data_plots import Line, Points
-from jaxmle.inference.prediction import FittedTerm
+from jaxmle.inference.prediction import FittedTerm, Prediction
 
 CURVE_POINTS = 200
 
 
 def regression(fitted: FittedTerm) -> Points:
+    """The values against their one covariate, or else against their expectation or their row."""
     mean, error, scatter = map(np.ravel, fitted.predict())
     structure, inputs = fitted.problem.likelihood.structure, fitted.problem.inputs
     columns = structure.covariates(fitted.term)
@@ -38,6 +39,7 @@ def regression(fitted: FittedTerm) -> Points:
 
 
 def with_both_errors(fitted: FittedTerm) -> Points:
+    """The points and the curve of a term from `observe_xy`."""
     distribution, (x, y) = fitted.distribution, fitted.value.reshape(-1, 2).T
     across, up = np.reshape(distribution.standardised(fitted.value), (-1, 2)).T
     line = _on_fine_grid(x, lambda at: fitted.predict(at.reshape(distribution.batch_shape)), False)
@@ -46,7 +48,9 @@ def with_both_errors(fitted: FittedTerm) -> Points:
     return Points("x", "y", x, y, x_error, y_error, np.sign(up) * np.hypot(across, up), line)
 
 
-def _on_fine_grid(x: np.ndarray, predict: Any, with_scatter: bool) -> Line:
+def _on_fine_grid(
+    x: np.ndarray, predict: Callable[[np.ndarray], Prediction], with_scatter: bool
+) -> Line:
     """The traced model takes as many points as there are rows, so the grid goes in pieces."""
     pieces = -(-CURVE_POINTS // len(x))
     grid = np.linspace(x.min(), x.max(), pieces * len(x))

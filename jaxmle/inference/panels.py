@@ -1,6 +1,7 @@
 """The numbers behind `Fit.plot`: each term's data, model and residuals."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -17,18 +18,25 @@ from jaxmle.engine.problem import Problem
 from jaxmle.inference import curves
 from jaxmle.inference.prediction import FittedTerm
 from jaxmle.model import checks
+from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.solution import Solution
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 MOST_PANELS = 12
 FINER = 8  # points of a density in each bin
 
 
-def draw(problem: Problem, solution: Solution, axes: Any) -> Any:
+def draw(problem: Problem, solution: Solution, axes: "Axes | Sequence[Axes] | None") -> "Figure":
+    """A panel for each term from `observe` that is a sample."""
     likelihood = problem.likelihood
     terms = [
         term
         for term in likelihood.terms
         if term.value is not None
+        and not term.constraint
         and term.observations + len(likelihood.structure.shape_of_values(term)) > 1
     ]
     if not terms:
@@ -125,7 +133,9 @@ def _pairs(fitted: FittedTerm) -> Image:
     return _image(counts, mean, np.sqrt(mean), edges)
 
 
-def _image(value: np.ndarray, mean: np.ndarray, scatter: np.ndarray, edges: Any) -> Image:
+def _image(
+    value: np.ndarray, mean: np.ndarray, scatter: np.ndarray, edges: Sequence[Numeric]
+) -> Image:
     with np.errstate(all="ignore"):
         residuals = (value - mean) / scatter
     return Image(np.broadcast_to(value, mean.shape), mean, residuals, list(map(np.asarray, edges)))

@@ -17,10 +17,15 @@ from jaxmle.engine.problem import Problem
 from jaxmle.ir import derivatives
 from jaxmle.model.terms import Term
 from jaxmle.objective.objective import Objective
+from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.solution import Solution
+
+Prediction = tuple[Numeric, Numeric, Numeric]  # a centre, its error, and the scatter
 
 
 class FittedTerm:
+    """A term's values, distribution and weights at the fitted point, as concrete arrays."""
+
     """Of a term of complex values, `part` selects "real" or "imag"."""
 
     def __init__(self, problem: Problem, solution: Solution, term: Term, part: str = "") -> None:
@@ -42,7 +47,7 @@ class FittedTerm:
         except Undeclared:
             return bool(np.all(self.value % 1 == 0))
 
-    def predict(self, *at: Any, inputs: Any = None) -> Any:
+    def predict(self, *at: np.ndarray, inputs: tuple[Numeric, ...] | None = None) -> Prediction:
         """Each row's centre, its error and the scatter, for the fit's own inputs or for others."""
         problem = self.problem if inputs is None else self.problem._replace(inputs=inputs)
         prediction = _Prediction(self.index, self.part)
@@ -59,7 +64,7 @@ def _part_of(value: Any, distribution: Any, part: str) -> tuple[Any, Any]:
 class _Leaves:
     term: int
 
-    def __call__(self, objective: Objective, x: Array) -> Any:
+    def __call__(self, objective: Objective, x: Array) -> tuple[Numeric, list[Numeric], Numeric]:
         term = objective.likelihood.terms[self.term]
         value, distribution = objective.observed(x, term)
         factor = 1.0 if term.factor is None else objective.evaluate(x, [term.factor])[term.factor]
@@ -75,7 +80,7 @@ class _Prediction:
 
     def __call__(
         self, objective: Objective, x: Array, covariance: Array, at: Array | None = None
-    ) -> Any:
+    ) -> tuple[Array, Array, Array]:
         term = objective.likelihood.terms[self.term]
 
         def centre(x: Array) -> tuple[Array, Array]:

@@ -15,10 +15,11 @@ from jaxmle.solver.solution import Solution
 def score_mismatch(problem: Problem, solution: Solution) -> str:
     """For bare log-densities: a remark if the scores scatter unlike the curvature."""
     likelihood, size = problem.likelihood, problem.layout.size
-    bare = any(term.family is None for term in filter(likelihood.has_rows, likelihood.terms))
+    structure = likelihood.structure
+    bare = any(term.family is None for term in filter(structure.has_rows, likelihood.terms))
     if not bare or problem.settings.covariance == "sandwich" or likelihood.weighted or not size:
         return ""
-    if any(map(likelihood.hides_rows, likelihood.terms)) or likelihood.largest * size > MOST_CHEAP:
+    if any(map(structure.is_unknown, likelihood.terms)) or likelihood.largest * size > MOST_CHEAP:
         return ""
     errors = np.asarray(solution.errors)
     basis = np.nan_to_num(np.asarray(solution.covariance) / errors)
@@ -26,7 +27,7 @@ def score_mismatch(problem: Problem, solution: Solution) -> str:
         ratio, fourth = evaluate.call(problem, _score_moments, solution.x, basis)
         # The fourth moment says how many rows the ratio rests on, and so how far it may stray.
         clear = np.abs(np.log(ratio)) > np.maximum(0.7, 5 * np.sqrt(fourth) / ratio)
-    clear &= (errors > 0) & ((ratio > 1) | (likelihood.observations > 10 * size))
+    clear &= (errors > 0) & ((ratio > 1) | (problem.observations() > 10 * size))
     if not clear.any():
         return ""
     worst = np.where(clear, np.abs(np.log(np.where(clear, ratio, 1))), 0).argmax()

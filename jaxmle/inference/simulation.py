@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxmle.distributions.discrete import draw_poisson
 from jaxmle.engine import evaluate, precision
-from jaxmle.engine.build import update_problem
-from jaxmle.engine.derive import Terms, derive_problem
+from jaxmle.engine.derive import Terms, batches_with, derive_problem
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.solve import solve_from
 from jaxmle.inference.profiler import has_height
@@ -35,11 +35,13 @@ Simulate = Callable[[Array, dict[str, Any]], Any]
 
 
 class CannotSimulate(ValueError):
+    """The model cannot draw its own data. The message adds the way out."""
+
     def __str__(self) -> str:
         return f"{self.args[0]} Otherwise pass {SIMULATE}."
 
 
-def check_request(count: Any, seed: Any) -> None:
+def check_request(count: int, seed: int) -> None:
     """Refuse a number of samples, or a seed, that is not one."""
     if (
         isinstance(count, bool)
@@ -53,7 +55,7 @@ def check_request(count: Any, seed: Any) -> None:
         raise ValueError(f"`seed` must be a whole number from 0 to 2**32 - 1; got {seed!r}.")
 
 
-def chunks(problem: Problem, count: Any, seed: Any) -> list[np.ndarray]:
+def chunks(problem: Problem, count: int, seed: int) -> list[np.ndarray]:
     """Rows (seed, number) for each of `count` samples, in groups that fit in memory."""
     check_request(count, seed)
     seeds = np.column_stack([np.full(int(count), seed), np.arange(int(count))]).astype(np.uint32)
@@ -66,11 +68,10 @@ def toy_problems(
 ) -> Iterator[Problem]:
     """Batches of data drawn at `truth`, each started there."""
     groups = chunks(problem, count, seed)
-    settings = problem.settings._replace(batch=True)
     if simulate is not None:
         for seeds in groups:
             data = _simulated(problem, simulate, truth, seeds)
-            yield update_problem(problem._replace(settings=settings), truth, data, None, None)
+            yield from batches_with(problem, truth, data)
         return
     yield from (toys_at(problem, truth, seeds) for seeds in groups)
 
@@ -99,7 +100,9 @@ def observed_terms(likelihood: Likelihood) -> list[Term]:
     return likelihood.structure.observed_terms
 
 
-def maximised(toys: Problem, start: np.ndarray, pinned: Any = False, attempts: int = 1) -> Solution:
+def maximised(
+    toys: Problem, start: np.ndarray, pinned: np.ndarray | bool = False, attempts: int = 1
+) -> Solution:
     """Each toy's maximum from `start`, with the `pinned` parameters held there."""
     assert toys.fits is not None
     start = np.broadcast_to(start, (toys.fits, toys.layout.size))
@@ -201,13 +204,10 @@ def _simulated(
             )
     if not stacked:
         raise ValueError("`simulate` must return data under the names that the model reads.")
-    return jax.tree.map(Each, stacked)
+    return jax.tree.map(Each, stacked, is_leaf=lambda node: not isinstance(node, Mapping))
 
 
-def _stack(*arrays: Any) -> np.ndarray:
-    if len({np.shape(array) for array in arrays}) > 1:
-        raise ValueError(
-            "`simulate` must return arrays of the same shape every time; for other toys use "
-            "fit_batch."
-        )
-    return np.stack([np.asarray(array) for array in arrays])
+def _stack(*arrays: ArrayLike) -> np.ndarray | list[np.ndarray]:
+    """One array, or for samples of different sizes a list."""
+    found = list(map(np.asarray, arrays))
+    return found if len({array.shape for array in found}) > 1 else np.stack(found)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -18,6 +18,9 @@ from jaxmle.objective import information
 from jaxmle.objective.objective import Objective
 from jaxmle.solver.status import Status
 from jaxmle.warning import warn
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def solve_all(problems: Iterable[Problem]) -> tuple[Record, Problem | None]:
@@ -37,6 +40,12 @@ class Study(summary.Printable):
     """Fits to many samples, and dicts shaped like `values` that compare them with the truth.
 
     The statistics leave out the fits that `failed` to find a highest point.
+
+    Example:
+        ```python
+        study = fit.toys(1000)
+        print(study.bias["k"], study.coverage["k"])
+        ```
     """
 
     fits: Any  # a batch
@@ -59,6 +68,7 @@ class Study(summary.Printable):
 
     @property
     def failed(self) -> int:
+        """The number of fits that found no highest point."""
         return int(np.count_nonzero(~self._counted))
 
     @property
@@ -96,7 +106,7 @@ class Study(summary.Printable):
         """
         return self._tree(self._bound)
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: np.ndarray | None = None) -> "Figure":
         """Draw each parameter's estimates and pulls, on axes (parameters, 2).
 
         Returns the figure.

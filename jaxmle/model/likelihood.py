@@ -17,6 +17,8 @@ from jaxmle.solver.arrays import Numeric, array_module
 
 
 class Likelihood:
+    """A traced model, and for each parameter array the flat positions that are `free`."""
+
     def __init__(self, traced: TracedModel, free: tuple[Sequence[int], ...]) -> None:
         self.traced, self.program, self.terms = traced, traced.program, traced.terms
         program = self.program
@@ -92,10 +94,12 @@ class Likelihood:
 
     @functools.cached_property
     def factorises(self) -> bool:
+        """Whether it calls a library for a factorisation or a transform."""
         return any(uses(op, FACTORISING) for op in self.traced.program.ops)
 
     @functools.cached_property
     def convolves(self) -> bool:
+        """Whether it holds a convolution."""
         return any(uses(op, ["conv_general_dilated"]) for op in self.traced.program.ops)
 
     @functools.cached_property
@@ -108,6 +112,7 @@ class Likelihood:
 
     @functools.cached_property
     def has_even(self) -> bool:
+        """Whether W ignores the sign of any free scalar."""
         return bool(self.even.any())
 
     @functools.cached_property
@@ -122,16 +127,6 @@ class Likelihood:
             and program.inputs[i] in used
             and not analysis.may_skip_missing(program, program.inputs[i])
         ]
-
-    def has_rows(self, term: Term) -> bool:
-        return self.structure.has_rows(term)
-
-    def hides_rows(self, term: Term) -> bool:
-        return self.structure.is_unknown(term)
-
-    @property
-    def observations(self) -> int:
-        return sum(term.observations for term in self.terms)
 
     @functools.cached_property
     def only_compared(self) -> list[int]:

@@ -8,9 +8,11 @@ import enum
 import functools
 from collections.abc import Collection, Iterable
 
+import numpy as np
+
 from jaxmle.distributions.discrete import Multinomial
 from jaxmle.distributions.histograms import Histogram
-from jaxmle.model.row_sources import RowSources, follow_rows, is_quadratic
+from jaxmle.model.row_sources import RowSources, ancestors, follow_rows, is_quadratic
 from jaxmle.model.terms import Term
 from jaxmle.model.tracing import TracedModel
 from jaxmle.model.weighting import already_summed, describe
@@ -41,7 +43,7 @@ class Roles:
         self.program, self.terms = traced.program, traced.terms
         self.parameters = traced.program.inputs[: traced.parameter_count]
         self.data, self.closed_over = set(data), set(closed_over)
-        self._reached = functools.cache(lambda variable: self.program.upstream([variable]))
+        self._reached = functools.cache(functools.partial(ancestors, self.program))
         self._sources = functools.cache(functools.partial(follow_rows, self.program))
 
     def sources(self, term: Term) -> RowSources:
@@ -95,11 +97,33 @@ class Roles:
             f"independent observations, add {clusters_line(term, self.program.shape(term.rows))}."
         )
 
+    def divides_by_its_length(self, term: Term) -> bool:
+        """Whether a bare term may share one number out among its rows, as in -N / len(x)."""
+        program, length = self.program, term.observations
+        if term.family is not None or length < 2:
+            return False
+        for op in (program.producers.get(v) for v in self._reached(term.rows)):
+            if op and op.name in ("div", "mul"):
+                factor = length if op.name == "div" else 1 / length
+                for share, other in (op.inputs, op.inputs[::-1]):
+                    reached = self._reached(share)
+                    if (
+                        np.allclose(program.literals.get(other, 0), factor, atol=0)
+                        and not reached.isdisjoint(self.parameters)
+                        and all(program.size(v) == 1 for v in reached & self.data)
+                    ):
+                        return True
+        return False
+
     def _is_proven_constraint(self, term: Term) -> bool:
         if self.arrays(term, self.data) or (term.observations > 1 and self.reads(term, self.data)):
             return False
         others = [t for t in self.terms if t.name != term.name and not t.constraint]
-        if term.family is None and not self.reads(term, self.data):
+        # Data of one row is a short sample, unless it stands beside a longer one.
+        is_one_row = self.program.shape(term.rows) and self.reads(term, self.data)
+        if is_one_row and not any(self.arrays(t, self.data) for t in others):
+            return False
+        if term.family is None:
             bare = [t for t in others if t.family is None and self._reads_a_sample(t)]
             if bare and self._may_be_expected_count(term, bare):
                 return False

@@ -24,6 +24,16 @@ class RowSources(NamedTuple):
     whole: set[int]  # variables of which every row needs all, such as a mean
 
 
+def ancestors(program: Program, variable: int) -> set[int]:
+    """`Program.upstream` for one variable. It is quick for one small term among hundreds."""
+    found, pending = {variable}, [variable]
+    while pending:
+        if op := program.producers.get(pending.pop()):
+            pending += set(op.inputs) - found
+            found.update(op.inputs)
+    return found
+
+
 def follow_rows(program: Program, rows: int) -> RowSources:
     """The sources of a variable whose rows lie along its first axis."""
     found, shape = RowSources(set(), set(), set()), program.shape(rows)

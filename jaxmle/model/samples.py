@@ -85,7 +85,8 @@ class Sample(NamedTuple):
         given = self.frequencies(inputs, per_fit)
         xp, total = array_module(*given), sizes[0] * given[0].mean(axis=1)
         if len(given) > 1:
-            largest = xp.where(same_rows(given), np.array(sizes)[:, None], 0).max(axis=1)
+            each = np.array(sizes)[None, :, None]
+            largest = xp.where(same_rows(given), each, 0).max(axis=1)
             total = (largest.astype(total.dtype) * xp.stack(given).mean(axis=2)).sum(axis=0)
         own = any(m.frequencies is not None and per_fit[m.frequencies] for m in self.members)
         return total if own else total[0]
@@ -96,7 +97,7 @@ class Sample(NamedTuple):
         for i in (member.frequencies for member in self.members):
             array = np.ones(1) if i is None else concrete_on_host(inputs[i])
             array = array if i is not None and per_fit[i] else array[None]
-            given.append(array.mean(axis=tuple(range(2, array.ndim)), dtype=float))
+            given.append(array.astype(float).mean(axis=tuple(range(2, array.ndim))))
         return given if len(given) == 1 else list(array_module(*given).broadcast_arrays(*given))
 
     def _count_clusters(self, inputs: Sequence[Numeric], per_fit: Sequence[bool]) -> Numeric:

@@ -126,6 +126,10 @@ class Structure:
         tables = {m.table for sample in self.units.samples for m in sample.members}
         return row_links(self._roles, member, tables)
 
+    def divides_by_its_length(self, term: Term) -> bool:
+        """Whether a bare term may share one number out among its rows, as in -N / len(x)."""
+        return self._roles.divides_by_its_length(term)
+
     def ingredients(self, term: Term) -> list[int]:
         """For `Objective.evaluate`: a term's rows, and if it is one number, what that is made of.
 

@@ -50,6 +50,7 @@ class Term(NamedTuple):
     unit_rank: int = 0  # the number of axes that its weights or frequencies were given with
 
     def distribution(self, parameters: Sequence[Any]) -> Distribution:
+        """The term's family, with these arrays or variables as its parameters."""
         return self.family.unflatten(parameters)
 
     def summed_variables(self) -> list[int]:
@@ -58,6 +59,7 @@ class Term(NamedTuple):
         return [self.rows, *factors, *(v for product in self.information for v in product)]
 
     def renumbered(self, new: Callable[[int], int]) -> "Term":
+        """The same term in a rewritten program."""
         return self._replace(
             rows=new(self.rows),
             information=tuple(tuple(map(new, product)) for product in self.information),
@@ -72,6 +74,19 @@ def observe(value: Any, distribution: Any) -> Observed:
     It adds the same to W as `distribution.log_prob(value)`. Knowing the distribution, the fit
     can also test its goodness, simulate, plot the data and use the expected information.
     Any object with `log_prob` will do; its `sample`, `cdf` and `mean` are used if it has them.
+
+    Args:
+        value: What was measured. For toys and limits, it must not depend on a parameter.
+        distribution: One of `jaxmle.distributions`, or any object with `log_prob`.
+
+    Returns:
+        A term for the model to return.
+
+    Example:
+        ```python
+        def counts(n, t, rate):
+            return jm.observe(n, Poisson(rate * t))
+        ```
     """
     if not hasattr(distribution, "log_prob"):
         raise TypeError(
@@ -96,6 +111,15 @@ def observe_xy(
         curve: An elementwise function from x to y. It may close over parameters.
         x_error: The standard deviation of x, which may be zero.
         y_error: That of y.
+
+    Returns:
+        A term for the model to return.
+
+    Example:
+        ```python
+        def line(x, y, a, b):
+            return jm.observe_xy(x, y, lambda x: a + b * x, 0.1, 0.3)
+        ```
     """
     if not callable(curve):
         raise TypeError(

@@ -25,11 +25,17 @@ class Units:
     def __init__(self, traced: TracedModel, roles: Roles) -> None:
         self._traced, self._program, self._roles = traced, traced.program, roles
         self._terms = [term for term in traced.terms if term.observations]
+        self._known_roles: dict[str | None, Role] = {}
         self.is_clustered = any(slot.name == CLUSTERS for slot in traced.slots)
 
     def role(self, term: Term) -> Role:
         """What a term is."""
-        return self._role_by_name[term.name] if term.observations else Role.CONSTANT
+        if not term.observations:
+            return Role.CONSTANT
+        if term.name not in self._known_roles:
+            labelled = any(m.term.name == term.name and m.labels is not None for m in self._members)
+            self._known_roles[term.name] = self._roles.of(term, labelled)
+        return self._known_roles[term.name]
 
     def having(self, role: Role) -> list[Term]:
         """The terms with a role."""
@@ -69,7 +75,7 @@ class Units:
                     f"{clusters_line(term, shape)}."
                 )
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """What the summary calls the units."""
         if all(sample.is_clustered for sample in self.samples):
@@ -96,6 +102,8 @@ class Units:
         roles, count, members = self._roles, 0.0, []
         columns = roles.data | roles.closed_over
         for member in self._members:
+            if not member.shape and not roles.reads(member.term, columns):
+                continue  # whatever it is, it holds no data
             term, role = member.term, self.role(member.term)
             if role is Role.ROWS and (term.observations > 1 or term.family is None):
                 members.append(member._replace(labels=None))
@@ -124,10 +132,6 @@ class Units:
         """One vector, however correlated, is as many observations as it has elements."""
         is_one_vector = term.observations == 1 and term.value is not None
         return self._program.size(term.value or 0) if is_one_vector else term.observations
-
-    @functools.cached_property
-    def _role_by_name(self) -> dict[str | None, Role]:
-        return {m.term.name: self._roles.of(m.term, m.labels is not None) for m in self._members}
 
     @functools.cached_property
     def _members(self) -> list[Member]:

@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxmle as jm
-from jaxmle.distributions import NegativeBinomial, Poisson
 
 RNG = np.random.default_rng(0)
 X = np.linspace(0, 1, 30)
@@ -68,9 +67,12 @@ def test_a_saturated_alternative_cannot_absorb_a_constant():
 
 
 def test_a_null_at_infinity_is_on_a_bound():
-    data = {"n": RNG.negative_binomial(5, 0.5, 100)}
-    null = jm.fit(lambda n, m: Poisson(m).log_prob(n), data, {"m": 5})
-    wide = jm.fit(lambda n, m, r: NegativeBinomial(m, r).log_prob(n), data, {"m": 5, "r": 5})
+    def counts(x, n, level, scale):
+        return n * (level + x / scale) - jnp.exp(level + x / scale)
+
+    data = {"x": X, "n": RNG.poisson(5 * np.exp(X / 2))}
+    null = jm.fit(lambda n, level: n * level - jnp.exp(level), data, {"level": 1})
+    wide = jm.fit(counts, data, {"level": 1, "scale": 2}, bounds={"scale": (0.1, None)})
     test = jm.likelihood_ratio(null, wide)
     assert_allclose(test.pvalue, stats.chi2.sf(test.statistic, 1) / 2)
 

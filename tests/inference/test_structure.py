@@ -64,7 +64,8 @@ def test_clusters_are_kept(tmp_path):
 
 
 def test_clusters_under_jit():
-    fit = jax.jit(lambda labels: jm.fit(line, DATA, START, clusters=labels))(GROUP + 10**9)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        fit = jax.jit(lambda labels: jm.fit(line, DATA, START, clusters=labels))(GROUP + 10**9)
     assert_allclose(fit.covariance, clustered(), rtol=1e-3)
     assert "12 clusters" in str(fit)
     with pytest.raises(ValueError, match="clusters"):
@@ -150,6 +151,8 @@ def test_a_constraint_keeps_its_information(known, fixed):
         (lambda y, a: {"y": jnp.log(a) + norm.logpdf(y), "n": -a}, {}, "Extended"),
         (lambda y, a: {"y": jnp.log(a**2) + norm.logpdf(y), "n": -(a**2)}, {}, "Extended"),
         (lambda y, a: {"y": norm.logpdf(y, a), "z": norm.logpdf(X[:3], a)}, {}, "jm.constraint"),
+        (lambda y, a: jnp.log(a) + norm.logpdf(y) - a / len(y), {}, "shares a number out"),
+        (lambda y, t, a: {"y": jnp.log(a) + norm.logpdf(y), "n": -a * t}, {}, "Extended"),
         (lambda y, a: jm.observe(y[0], jd.Normal(a, 1)), {}, "single observation"),
         (lambda a: jm.observe(1.0, jd.Normal(a, 1)), {}, "needs a sample"),
         (lambda y, a: norm.logpdf(y, a), {"clusters": GROUP[1:]}, "a label for each row"),
@@ -164,7 +167,7 @@ def test_a_constraint_keeps_its_information(known, fixed):
 )
 def test_what_is_not_known_is_refused(model, options, match):
     with pytest.raises((ValueError, TypeError), match=match):
-        jm.fit(model, DATA, {"a": 1}, covariance="sandwich", **options)
+        jm.fit(model, DATA | {"t": 2.0}, {"a": 1}, covariance="sandwich", **options)
 
 
 def test_bootstrap_recomputes_a_statistic():
@@ -182,13 +185,13 @@ def test_bootstrap_draws_clusters(model):
 
 @pytest.mark.parametrize("poisson", [True, False])
 def test_the_units_of_a_histogram_are_its_events(poisson):
-    def model(counts, share, total):
-        parts = jd.Mixture([share, 1 - share], [jd.Uniform(0, 1), jd.Uniform(1, 2)])
-        return jm.observe(counts, jd.Binned(parts, [0, 1, 2], total if poisson else None))
+    def model(counts, mean, total):
+        shape = jd.Logistic(mean, 1)
+        return jm.observe(counts, jd.Binned(shape, [-50, 0, 50], total if poisson else None))
 
-    start, fixed = {"share": 0.5, "total": 300}, None if poisson else {"total": 0}
+    start, fixed = {"mean": 1, "total": 300}, None if poisson else {"total": 0}
     fit = jm.fit(model, {"counts": [100, 300]}, start, fixed=fixed, covariance="sandwich")
-    expected = [np.sqrt(0.25 * 0.75 / 400), 20 * poisson]
+    expected = [np.sqrt(1 / 100 + 1 / 300), 20 * poisson]  # the mean is the log-odds of the bins
     assert_allclose(list(fit.errors.values()), expected)
     assert_allclose(np.sqrt(list(fit.bootstrap(RESAMPLES).variance.values())), expected, rtol=NOISE)
 

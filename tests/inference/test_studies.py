@@ -58,6 +58,16 @@ def test_bare_density_needs_simulate(draw):
     assert_allclose(toys.bound["loc"], 1 / 5)
 
 
+def test_simulated_samples_may_differ_in_size():
+    def simulate(key, values):
+        rng = np.random.default_rng(jax.random.key_data(key).tolist())
+        return {"x": rng.normal(values["loc"], size=rng.choice([2, 8]))}
+
+    toys = jm.fit(norm.logpdf, {"x": X}, {"loc": 0}).toys(400, simulate=simulate)
+    assert_allclose(np.unique(np.round(toys.fits.errors["loc"] ** -2)), [2, 8])
+    assert_allclose(np.var(toys.pulls["loc"]), 1, atol=4 * np.sqrt(2 / 400))
+
+
 def test_autoregression_needs_simulate():
     fit = jm.fit(lambda x, a: jm.observe(x[1:], Normal(a * x[:-1], 2)), {"x": X}, {"a": 0})
     with pytest.raises(ValueError, match="autoregression"):
