@@ -241,8 +241,10 @@ class Fit(summary.Printable):
             simulate: How to draw them, as in `toys`.
         """
         source = self._at_maximum("interval")
-        request = interval.Request(interval.drop_for(sigma, cl), calibrate, seed, simulate)
-        return interval.intervals(source, self._record, [name], request)[0]
+        request = interval.Request(sigma, cl, calibrate, seed, simulate)
+        return interval.intervals(
+            source, self._record, name if callable(name) else [name], request
+        )[0]
 
     def intervals(
         self,
@@ -255,7 +257,7 @@ class Fit(summary.Printable):
     ) -> dict[str, tuple[Any, Any]]:
         """`interval` for the named parameters, or for all that are free, by scalar name."""
         source, chosen = self._at_maximum("intervals"), self._scalars(names)
-        request = interval.Request(interval.drop_for(sigma, cl), calibrate, seed, simulate)
+        request = interval.Request(sigma, cl, calibrate, seed, simulate)
         return dict(
             zip(chosen, interval.intervals(source, self._record, chosen, request), strict=True)
         )

@@ -4,7 +4,7 @@ The usual search finds the ends. The implicit function theorem then gives their 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,8 +22,9 @@ from jaxmle.engine.implicit_diff import (
 from jaxmle.engine.kernels import Inputs, PerFit
 from jaxmle.engine.problem import Problem, Settings
 from jaxmle.engine.traced_executor import each_fit, for_all_fits, on_host, outcome_of, outcome_rows
+from jaxmle.inference.function_interval import follows_function
 from jaxmle.inference.profiler import Profiler
-from jaxmle.inference.root_search import ends_and_points
+from jaxmle.inference.quantity import Quantity
 from jaxmle.model.binding import Signature
 from jaxmle.solver.arrays import diagonals, select
 from jaxmle.solver.linalg import inverse_of
@@ -35,26 +36,27 @@ _NO_MODEL = Signature(lambda: None)  # the search needs only the settings' numbe
 
 
 def differentiable_ends(
-    problem: Problem, solution: Solution, indices: Sequence[int], drop: float
+    problem: Problem, solution: Solution, quantity: Quantity, drop: float
 ) -> Array:
     """Shaped (parameters, 2), after the axis of fits if there is one."""
     settings = problem.settings._replace(model=_NO_MODEL, optimizer=None)
     drops = jnp.full(solution.status.shape, drop, settings.dtype)
-    return for_all_fits(problem, _ends, (settings, tuple(indices)), solution, drops)
+    return for_all_fits(problem, _ends, (settings, quantity), solution, drops)
 
 
 def _ends(
     executables: Executables,
     per_fit: PerFit,
     settings: Settings,
-    indices: tuple[int, ...],
+    quantity: Quantity,
     inputs: Inputs,
     x0: Array,
     bounds: Bounds,
     top: Solution,
     drops: Array,
 ) -> Array:
-    (count, size), ends = x0.shape, 2 * len(indices)
+    (count, size), indices = x0.shape, quantity.indices
+    ends, held = 2 * len(indices), quantity.held(size)
     moves = np.eye(size, dtype=bool)[np.repeat(indices, 2)]
     length = 1 + row_length(size) + size**2
     if not count:
@@ -65,9 +67,9 @@ def _ends(
         drop, lower, upper, solved = np.split(rows, [1, 1 + size, 1 + 2 * size], axis=1)
         problem = Problem(settings, executables, (), per_fit, {}, lower, lower, upper, len(rows))
         profiler = Profiler(problem, from_rows(solved, size), executor)
-        found, points = ends_and_points(profiler, indices, drop)
-        found, pinned = found.reshape(-1, 1), np.tile(moves, (len(rows), 1))
-        starts = np.where(pinned, found, points.reshape(-1, size))
+        found, points = quantity.ends_and_points(profiler, drop)
+        found, pinned = found.reshape(-1, 1), np.tile(moves | held, (len(rows), 1))
+        starts = points.reshape(-1, size)
         options = driver.default_options(settings, warm=True)._replace(attempts=1)
         outcome = profiler.solve(
             np.where(np.isfinite(found), starts, np.nan),
@@ -82,7 +84,7 @@ def _ends(
     corrected = executables.likelihood.is_pseudo and settings.covariance == "sandwich"
 
     def of_fit(inputs: Inputs, bounds: Bounds, top: Solution, drop: Array, found: Array) -> Array:
-        one = functools.partial(_end, executables, inputs, bounds, top)
+        one = functools.partial(_end, executables, inputs, bounds, top, held)
         drops = drop * (_variance_ratios(top) if corrected else jnp.ones(size, drop.dtype))
         return lax.map(lambda arrays: one(*arrays), (moves, drops[moves.argmax(1)], found))
 
@@ -102,6 +104,7 @@ def _end(
     inputs: Inputs,
     bounds: Bounds,
     top: Solution,
+    held: np.ndarray,
     moves: Array,
     drop: Array,
     row: Array,
@@ -115,15 +118,21 @@ def _end(
     # Where there is no crossing, the maximum stands in, so that nothing below is NaN.
     best = lax.stop_gradient(Outcome(top, top.basis))
     there = select(crossed, there, best)
+    others = Bounds(*(jnp.where(held, there.solution.x, bound) for bound in others))
+    pinned_at = jnp.where(moves & crossed, there.solution.x, 0).sum()
+
+    def fit_at(place: Array) -> Solution:
+        pinned = Bounds(*(jnp.where(moves, place, bound) for bound in others))
+        return implicit_diff(executables.plain, "hessian", inputs, there, pinned)
 
     def shortfall(place: Array) -> Array:
-        pinned = Bounds(*(jnp.where(moves, place, bound) for bound in others))
-        loglik = implicit_diff(executables.plain, "hessian", inputs, there, pinned).loglik
-        return jnp.where(crossed, height - loglik - drop, place)
+        return jnp.where(crossed, height - fit_at(place).loglik - drop, place)
 
     def divide(linear: Callable[[Array], Array], right: Array) -> Array:
         return right / linear(jnp.ones_like(right))
 
-    crossing = lax.custom_root(shortfall, jnp.where(crossed, end, 0), lambda _, x: x, divide)
+    crossing = lax.custom_root(shortfall, pinned_at, lambda _, x: x, divide)
+    if held.any():
+        crossing = follows_function(crossing, end, fit_at(crossing))
     bound = jnp.where(end == lower, lower, jnp.where(end == upper, upper, 0))
     return with_tangent_of(end, jnp.where(crossed, crossing, bound))

@@ -2,172 +2,166 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.display import studies, summary
 from jaxmle.engine import evaluate
 from jaxmle.engine.derive import Terms, derive_problem
 from jaxmle.engine.problem import Problem
-from jaxmle.engine.solve import solve
-from jaxmle.inference import interval, simulation
-from jaxmle.inference.profiler import Profiler
+from jaxmle.inference import few_counts, interval, simulation, toy_limit
 from jaxmle.inference.root_search import interval_ends
-from jaxmle.model import checks
+from jaxmle.inference.strength import BANDS, StrengthProfile
 from jaxmle.objective.objective import Objective
+from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.solution import Solution
 from jaxmle.warning import warn
 
-BANDS = np.arange(-2.0, 3.0)  # of the expected limit, in σ
-TOY_POINTS = 12
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+FARTHEST = 1e6  # times the expected limit; data that exclude nothing up to there have no limit
+PLOTTED = 60  # strengths on the asymptotic curves
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Limit(summary.Printable):
-    """An upper limit, and those to expect with no signal, from -2σ to +2σ."""
+    """An upper limit on a signal strength.
+
+    Attributes:
+        name: The parameter.
+        cl: The confidence level.
+        observed: The limit that the data set.
+        error: The Monte Carlo error of `observed`, which is 0 if the limit is asymptotic.
+        expected: The limits to expect with no signal, at -2σ, -1σ, the median, +1σ and +2σ.
+        method: "asymptotic", or the number of toys.
+    """
 
     name: str
     cl: float
     observed: float
+    error: float
     expected: np.ndarray
     method: str
-    _curves: Callable[
-        [], tuple[np.ndarray, np.ndarray]
-    ]  # values, and CLs at each: observed, then expected
+    # Strengths, and CLs at each: the observed, and then the five expected.
+    _curves: Callable[[], tuple[np.ndarray, np.ndarray]]
 
-    def plot(self, ax: Any = None) -> Any:
-        """Draw CLs against the parameter, with its expected bands. Returns the axes."""
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw CLs against the parameter, with its expected bands, and return the axes."""
         return studies.limit(ax, self.name, *self._curves(), 1 - self.cl, self.observed)
 
     def _summary(self) -> summary.Summary:
         table = [
             ["", "-2σ", "-1σ", "median", "+1σ", "+2σ"],
-            ["expected", *(f"{v:.4g}" for v in self.expected)],
+            ["expected", *(f"{value:.4g}" for value in self.expected)],
         ]
-        return summary.Summary(
-            f"{self.name} < {self.observed:.4g} at {100 * self.cl:g}% CL (CLs, {self.method})",
-            "",
-            [],
-            table,
-        )
+        method = self.method + f", Monte Carlo error {self.error:.2g}" * (self.error != 0)
+        title = f"{self.name} < {self.observed:.4g} at {100 * self.cl:g}% CL (CLs, {method})"
+        return summary.Summary(title, "", [], table)
 
 
 def upper_limit(
     problem: Problem, solution: Solution, name: str, cl: float, toys: int | None, seed: int
 ) -> Limit:
-    from scipy import optimize, special
-
+    """See `Fit.upper_limit`."""
     interval.drop_for(None, cl)
-    checks.require_distributions(problem.likelihood, "upper_limit()")
-    if problem.likelihood.weighted or problem.likelihood.repeated:
-        raise ValueError(
-            "upper_limit() cannot use `weights` or `frequencies`: it needs the data to expect "
-            "without a signal."
-        )
+    problem.likelihood.structure.require_replaceable("upper_limit()")
+    if toys is not None:
+        simulation.check_request(toys, seed)
     index = problem.layout.position(name)
-    problem = problem.with_covariance("hessian")
     if not problem.lower[index] <= 0 < problem.upper[index]:
         raise ValueError(
             f"A limit is on a signal that may be absent, so the bounds of {name!r} must allow 0."
         )
-    pinned = np.arange(problem.layout.size) == index
-    lower = np.where(pinned, 0, problem.lower)
-    problem = problem._replace(lower=lower, start=np.maximum(solution.x, lower))
-    data = _Profile(problem, index)
-    absent = data.conditional(np.zeros(1))[0]
-    asimov = _Profile(_asimov(problem, absent), index)
-
-    def cls(values: np.ndarray) -> np.ndarray:
-        seen, usual = data.root(values), asimov.root(values)
-        distance = np.where(
-            seen <= usual, seen - usual, (seen**2 - usual**2) / (2 * np.maximum(usual, 1e-300))
-        )
-        distances = np.vstack(
-            [distance, np.broadcast_to(-BANDS[:, None], (len(BANDS), len(values)))]
-        )
-        return np.exp(special.log_ndtr(-distances - usual) - special.log_ndtr(-distances))
-
-    roots = BANDS - special.ndtri((1 - cl) * special.ndtr(BANDS))
-    expected = interval_ends(asimov.profiler, [index] * len(BANDS), roots**2 / 2)[0, :, 1]
-    if not np.all(expected < problem.upper[index]):
-        raise ValueError(
-            f"The expected limits on {name!r} reach its upper bound, or do not exist; widen the "
-            "bound."
-        )
-    high = min(data.best + expected[2], problem.upper[index])
-    while cls(np.array([high]))[0, 0] > 1 - cl:
-        if high >= min(problem.upper[index], 1e6 * expected[2]):
-            raise ValueError(
-                f"No value of {name!r} up to {high:g} is excluded; widen its upper bound."
-            )
-        high = min(2 * high, problem.upper[index])
-    observed = optimize.brentq(
-        lambda v: np.log(cls(np.array([v]))[0, 0] / (1 - cl) + 1e-300),
-        1e-3 * expected[0],
-        high,
-        rtol=1e-7,
-        xtol=1e-9 * high,
+    lower = np.where(np.arange(problem.layout.size) == index, 0, problem.lower)
+    problem = problem.with_covariance("hessian")
+    data = StrengthProfile(
+        problem._replace(lower=lower, start=np.maximum(solution.x, lower)), index
     )
+    asimov = StrengthProfile(_asimov(data.problem, data.without_signal), index)
+    expected = _expected_limits(asimov, cl)
+    observed = _observed_limit(data, asimov, cl, expected)
     data.profiler.report_better_maximum()
-    span = min(1.3 * max(observed, expected[-1]), problem.upper[index])
-    if toys is None:
-        values = np.linspace(0.01, 1, 60) * span
-        return Limit(name, cl, observed, expected, "asymptotic", lambda: (values, cls(values)))
 
-    values = np.geomspace(
-        0.6 * min(observed, expected[0]), min(1.2 * span, problem.upper[index]), TOY_POINTS
-    )
-    curves = _by_toys(data, absent, values, toys, seed)
-    observed, *bands = (_crossing(values, curve, 1 - cl) for curve in curves)
-    if np.isnan([observed, *bands]).any():
-        warn(f"{toys:,} toys do not resolve every limit on {name}; give more.")
-    return Limit(
-        name, cl, observed, np.maximum.accumulate(bands), f"{toys:,} toys", lambda: (values, curves)
-    )
+    if toys is not None:
+        found = toy_limit.by_toys(data, observed, expected, 1 - cl, toys, seed)
+        curves = found.values, found.curves
+        method = f"{toys:,} toys"
+        return Limit(name, cl, found.observed, found.error, found.expected, method, lambda: curves)
 
-
-class _Profile:
-    """One set of data, as a function of the signal strength."""
-
-    def __init__(self, problem: Problem, index: int) -> None:
-        self.problem = problem
-        self.index = index
-        self.profiler = Profiler(problem, solve(problem, warm=True))
-        self.pinned = np.arange(problem.layout.size) == index
-        self.best = float(self.profiler.top.x[0, index])
-
-    def _held_at(self, values: np.ndarray) -> Any:
-        starts = np.where(self.pinned, values[:, None], self.profiler.top.x)
-        found = self.profiler.maximise(
-            starts, self.pinned, np.zeros(len(values), int), thorough=True
+    tested = data.conditional(np.array([observed]))
+    if few_counts.are_too_few(data.problem, data.profiler.top.x, tested[None]).any():
+        warn(
+            f"The limit on {name} rests on too few counts (under {few_counts.FEWEST}) for the "
+            "asymptotic formula. Add toys=10_000."
         )
-        if not found.good.all():
-            name, value = self.profiler.names[self.index], values[~found.good][0]
+    span = min(1.3 * max(observed, expected[-1]), problem.upper[index])
+    values = np.linspace(0.01, 1, PLOTTED) * span
+    return Limit(
+        name,
+        cl,
+        observed,
+        0.0,
+        expected,
+        "asymptotic",
+        lambda: (values, _cls(data, asimov, values)),
+    )
+
+
+def _cls(data: StrengthProfile, asimov: StrengthProfile, values: np.ndarray) -> np.ndarray:
+    """The asymptotic CLs at each strength: the observed, and then that of each band."""
+    from scipy.special import log_ndtr
+
+    seen, usual = data.root(values), asimov.root(values)
+    beyond = (seen**2 - usual**2) / (2 * np.maximum(usual, 1e-300))
+    bands = np.broadcast_to(-BANDS[:, None], (len(BANDS), len(values)))
+    distances = np.vstack([np.where(seen <= usual, seen - usual, beyond), bands])
+    return np.exp(log_ndtr(-distances - usual) - log_ndtr(-distances))
+
+
+def _expected_limits(asimov: StrengthProfile, cl: float) -> np.ndarray:
+    from scipy.special import ndtr, ndtri
+
+    roots = BANDS - ndtri((1 - cl) * ndtr(BANDS))
+    expected = interval_ends(asimov.profiler, [asimov.index] * len(BANDS), roots**2 / 2)[0, :, 1]
+    if not np.all(expected < asimov.highest):
+        raise ValueError(
+            f"The expected limits on {asimov.name!r} reach its upper bound, or do not exist; widen "
+            "the bound."
+        )
+    return expected
+
+
+def _observed_limit(
+    data: StrengthProfile, asimov: StrengthProfile, cl: float, expected: np.ndarray
+) -> float:
+    from scipy.optimize import brentq
+
+    def excess(value: float) -> float:
+        return np.log(_cls(data, asimov, np.array([value]))[0, 0] / (1 - cl) + 1e-300)
+
+    median = expected[len(BANDS) // 2]
+    high = min(data.best + median, data.highest)
+    while excess(high) > 0:
+        if high >= min(data.highest, FARTHEST * median):
             raise ValueError(
-                f"The other parameters cannot be fitted with {name!r} held at {value:g}, which a "
-                "limit needs."
+                f"No value of {data.name!r} up to {high:g} is excluded; widen its upper bound."
             )
-        return found
-
-    def conditional(self, values: np.ndarray) -> np.ndarray:
-        return self._held_at(values).x
-
-    def root(self, values: np.ndarray) -> np.ndarray:
-        """√q̃, which is zero for a strength below the fitted one."""
-        drops = self.profiler.top.loglik[0] - self._held_at(values).value
-        return np.where(values > self.best, np.sqrt(2 * np.maximum(drops, 0)), 0)
+        high = min(2 * high, data.highest)
+    return brentq(excess, 1e-3 * expected[0], high, rtol=1e-7, xtol=1e-9 * high)
 
 
 def _asimov(problem: Problem, point: np.ndarray) -> Problem:
     """The problem whose W is the mean of W over the data that `point` would give."""
-    terms = simulation.observed_terms(problem.likelihood)
+    terms = problem.likelihood.structure.observed_terms
     arrays = evaluate.call(problem, _distributions, point)
 
-    def expected(old: Terms, _: dict[str, Any]) -> Terms:
+    def expected(old: Terms, _: dict[str, Numeric]) -> Terms:
         sources = (
-            term.distribution(list(map(jax.numpy.asarray, own)))
+            term.distribution(list(map(jnp.asarray, own)))
             for term, own in zip(terms, arrays, strict=True)
         )
         return {
@@ -178,53 +172,6 @@ def _asimov(problem: Problem, point: np.ndarray) -> Problem:
     return derive_problem(problem, point, expected)._replace(lower=problem.lower)
 
 
-def _distributions(objective: Objective, x: jax.Array) -> list[Any]:
-    return [
-        jax.tree.leaves(objective.observed(x, term)[1])
-        for term in simulation.observed_terms(objective.likelihood)
-    ]
-
-
-def _by_toys(
-    data: _Profile, absent: np.ndarray, values: np.ndarray, count: int, seed: int
-) -> np.ndarray:
-    from scipy.special import ndtr
-
-    def statistics(truth: np.ndarray, tested: np.ndarray) -> np.ndarray:
-        found = []
-        for toys in simulation.toy_problems(data.problem, truth, count, seed):
-            toys = toys._replace(lower=data.problem.lower)
-            free = simulation.maximised(toys, truth)
-            held = [simulation.maximised(toys, point, data.pinned) for point in tested]
-            drops = simulation.drops(free, held)
-            found.append(
-                2 * np.maximum(drops, 0) * (free.x[:, data.index] < tested[:, data.index, None])
-            )
-        return np.concatenate(found, axis=1)
-
-    points, curves = data.conditional(values), []
-    for point, seen, without in zip(
-        points, data.root(values) ** 2, statistics(absent, points), strict=True
-    ):
-        with_signal, without = (
-            q[~np.isnan(q)] for q in (statistics(point, point[None])[0], without)
-        )
-        levels = (
-            np.append(seen, np.quantile(without, ndtr(-BANDS), method="nearest"))[:, None] - 1e-4
-        )
-        with np.errstate(all="ignore"):
-            curves.append(
-                np.mean(with_signal >= levels, axis=1) / np.mean(without >= levels, axis=1)
-            )
-    return np.transpose(curves)
-
-
-def _crossing(values: np.ndarray, curve: np.ndarray, level: float) -> float:
-    """Where the curve last falls through the level, by interpolating its logarithm."""
-    above = np.flatnonzero(curve >= level)
-    if not len(above) or above[-1] == len(curve) - 1:
-        return np.nan
-    pair = [above[-1] + 1, above[-1]]
-    return float(
-        np.interp(np.log(level), np.log(np.maximum(curve[pair], level / 10)), values[pair])
-    )
+def _distributions(objective: Objective, x: jax.Array) -> list[list[jax.Array]]:
+    terms = objective.likelihood.structure.observed_terms
+    return [jax.tree.leaves(objective.observed(x, term)[1]) for term in terms]

@@ -1,6 +1,4 @@
-"""Corrections for small samples: the first-order bias, and Bartlett's factor."""
-
-from collections.abc import Sequence
+"""The first-order bias of the estimates from a small sample (Cox and Snell, 1968)."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +7,6 @@ from jax import Array, lax
 
 from jaxmle.engine import evaluate
 from jaxmle.engine.problem import Problem
-from jaxmle.inference import simulation
 from jaxmle.ir import derivatives
 from jaxmle.model import checks
 from jaxmle.objective import information
@@ -17,7 +14,6 @@ from jaxmle.objective.objective import Objective
 from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Status
-from jaxmle.warning import warn
 
 
 def first_order_bias(problem: Problem, solution: Solution) -> np.ndarray:
@@ -54,25 +50,3 @@ def _cox_snell(objective: Objective, x: Array, errors: Array) -> Numeric:
         return derivatives.jacobian(bend, origin)
 
     return axes @ lax.map(along, axes.T).sum(axis=0)
-
-
-def bartlett_factors(
-    problem: Problem, solution: Solution, indices: Sequence[int], count: int, seed: int,
-    simulate: simulation.Simulate | None,
-) -> np.ndarray:  # fmt: skip
-    """For each parameter, the mean of -2 ΔW at the truth over toys. For large samples it is 1."""
-    truth, drops = np.asarray(solution.x), []
-    for toys in simulation.toy_problems(
-        problem.with_covariance("hessian"), truth, count, seed, simulate
-    ):
-        free = simulation.maximised(toys, truth)
-        held = [
-            simulation.maximised(toys, truth, np.arange(len(truth)) == index) for index in indices
-        ]
-        drops.append(simulation.drops(free, held))
-    found: np.ndarray = np.concatenate(drops, axis=1)
-    if (failed := np.isnan(found).mean()) > 0.01:
-        warn(
-            f"{failed:.0%} of the toys for the calibration could not be fitted, which may bias it."
-        )
-    return 2 * np.nanmean(np.maximum(found, 0), axis=1)
