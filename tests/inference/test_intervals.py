@@ -125,16 +125,15 @@ def test_interval_of_a_function_in_a_batch():
     assert_allclose(found, np.exp(10 * np.array(fits.interval("loc", 2))), rtol=1e-4)
 
 
-def test_interval_of_a_function_has_derivatives():
+def test_interval_of_a_function_has_derivatives_at_a_crossing_and_at_a_bound():
     def ends(x):
-        return jnp.array(
-            jm.fit(norm.logpdf, {"x": x}, {"loc": 0}).interval(lambda loc: 1e4**loc, 2)
-        )
+        fit = jm.fit(norm.logpdf, {"x": x}, {"loc": 4}, bounds={"loc": (3, None)})
+        return jnp.array(fit.interval(lambda loc: 1e4**loc, 2))
 
     with jax.enable_x64():
-        value, slope = jax.jit(lambda x: jax.jvp(ends, (x,), (jnp.ones(6),)))(X)
-    expected = 1e4 ** (X.mean() + np.array([-2, 2]) / 6**0.5)
-    assert_allclose([value, slope], [expected, np.log(1e4) * expected], rtol=1e-3)
+        value, slope = map(np.asarray, jax.jit(lambda x: jax.jvp(ends, (x,), (x / x,)))(X))
+    expected = 1e4 ** np.array([3, X.mean() + 2 / 6**0.5])
+    assert_allclose([value / expected, slope / expected], [[1, 1], [0, np.log(1e4)]], atol=1e-5)
 
 
 @pytest.mark.parametrize(
