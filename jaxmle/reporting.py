@@ -47,7 +47,7 @@ def report(record: Record) -> Report:
         cause=Cause(solution.cause.item()).name,
         fixed={name: np.asarray(value) for name, value in fixed.items()},
         information=record.information,
-        units="" if record.units is None else f"{float(record.units):,.10g} {record.unit_name}",
+        units="" if record.units is None else f"{float(record.units):,.0f} {record.unit_name}",
         bias_removed=record.bias is not None,
     )
 

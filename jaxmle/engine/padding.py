@@ -16,6 +16,7 @@ from jaxmle.engine.compile import UNOPTIMISED_SECONDS
 from jaxmle.engine.problem import Problem
 from jaxmle.model.binding import FREQUENCIES
 from jaxmle.model.data import Each
+from jaxmle.model.roles import Role
 from jaxmle.model.tracing import paddable_terms
 from jaxmle.objective import verification
 from jaxmle.solver import tolerances
@@ -25,6 +26,7 @@ LONGEST_SECONDS = 4 * UNOPTIMISED_SECONDS  # for an evaluation; a longer fit dwa
 
 
 def padded_lengths(lengths: np.ndarray) -> np.ndarray:
+    """The common length that each of these is padded to."""
     return SHORTEST * 4 ** np.ceil(np.log2(np.maximum(lengths / SHORTEST, 1)) / 2).astype(int)
 
 
@@ -34,6 +36,8 @@ def masked(problem: Problem, labels: Collection[str], mask: np.ndarray) -> Probl
     It is None if the model does not allow that. In a batch, the mask has a row for each fit.
     """
     likelihood = problem.likelihood
+    if likelihood.structure.units.having(Role.EVENTS):  # frequencies would make rows of its bins
+        return None
     with precision.scope(problem.settings.dtype):
         groups = arguments_of(problem, problem.start).in_order()
         arguments = [argument for group in groups for argument in group]

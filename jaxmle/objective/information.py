@@ -61,6 +61,10 @@ def spread(objective: Objective, x: Array, basis: Array) -> Array:
     units = objective.likelihood.structure.units
     units.require_known("The sandwich covariance")
     from_rows = sum_of_scores(objective, x, basis, lambda scores: scores.T @ scores)
+    if not units.having(Role.EVENTS):
+        # The score of a lone unit is zero at the maximum, and says nothing of its scatter.
+        inputs = _inputs(objective)
+        from_rows += jnp.where(units.count(inputs, [False] * len(inputs)) > 1, 0, jnp.nan)
     from_events = [_of_events(objective, x, basis, term) for term in units.having(Role.EVENTS)]
     return functools.reduce(jnp.add, from_events, from_rows + of_constraints(objective, x, basis))
 
@@ -112,8 +116,7 @@ def of_terms(objective: Objective, x: Array, basis: Array, chosen: Callable[[Ter
 
 def _joint_scores(objective: Objective, x: Array, basis: Array, sample: Sample) -> Array:
     """A row for each unit of a sample, with the scores of all its terms added up."""
-    inputs: list[Numeric] = [objective.prepared.get(v) for v in objective.likelihood.program.inputs]
-    terms = [member.term for member in sample.members]
+    inputs, terms = _inputs(objective), [member.term for member in sample.members]
     numbers, size = sample.units(inputs)
 
     def by_unit(z: Array) -> Array:
@@ -153,6 +156,10 @@ def _of_events(objective: Objective, x: Array, basis: Array, term: Term) -> Arra
 def extra_variance(histogram: Distribution) -> Array:
     """What the uncertain shapes of a `Template` add to the Poisson variance of each bin."""
     return jnp.maximum(histogram.variance - histogram.mean, 0)
+
+
+def _inputs(objective: Objective) -> list[Numeric]:
+    return [objective.prepared.get(v) for v in objective.likelihood.program.inputs]
 
 
 def _variables(terms: Sequence[Term]) -> list[int]:

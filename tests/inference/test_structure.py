@@ -80,6 +80,11 @@ def test_clusters_in_a_ragged_batch():
     assert f"{len(set(GROUP[:25]))} clusters" in str(fits[0])
 
 
+def test_one_cluster_has_no_errors():
+    fits = jm.fit_batch(line, DATA, START, clusters=jm.each([GROUP, 0 * GROUP]))
+    assert_allclose(fits.covariance, [clustered(), np.full((2, 2), np.nan)], rtol=1e-6)
+
+
 def test_clusters_across_terms():
     def halves(x, y, a, b):
         return {"early": line(x[:30], y[:30], a, b), "late": line(x[30:], y[30:], a, b)}
@@ -133,14 +138,14 @@ def test_one_long_vector_is_many_observations():
         lambda b, control: jm.observe(np.zeros(2), jd.Normal(b, 1)),
     ],
 )
-@pytest.mark.parametrize("fixed", [None, {"b[1]": 0}])
-def test_a_constraint_keeps_its_information(known, fixed):
+def test_a_constraint_keeps_its_information(known):
     def model(y, control, a, b):
         return {"y": norm.logpdf(y, a + b.sum()), "known": known(b, control)}
 
     data, start = {"y": Y, "control": np.zeros(2)}, {"a": 0, "b": np.zeros(2)}
-    fit = jm.fit(model, data, start, fixed=fixed, covariance="sandwich")
-    assert_allclose(fit.errors["a"] ** 2, Y.var() / 60 + (1 if fixed else 2))
+    fit = jm.fit(model, data, start, covariance="sandwich")
+    assert_allclose(fit.errors["a"] ** 2, Y.var() / 60 + 2)
+    assert_allclose(fit.refit(fixed={"b[1]": 0}).errors["a"] ** 2, Y.var() / 60 + 1)
     assert_allclose(observations(fit), 60)
 
 
@@ -183,17 +188,22 @@ def test_bootstrap_draws_clusters(model):
     assert_allclose(np.mean(study.fits.errors["a"] ** 2), y.var() * 19 / 400, rtol=0.05)
 
 
-@pytest.mark.parametrize("poisson", [True, False])
-def test_the_units_of_a_histogram_are_its_events(poisson):
-    def model(counts, mean, total):
-        shape = jd.Logistic(mean, 1)
-        return jm.observe(counts, jd.Binned(shape, [-50, 0, 50], total if poisson else None))
+def test_the_units_of_a_histogram_are_its_events():
+    def model(counts, share):
+        return jm.observe(counts, jd.Multinomial(400, jnp.array([share, 1 - share])))
 
-    start, fixed = {"mean": 1, "total": 300}, None if poisson else {"total": 0}
-    fit = jm.fit(model, {"counts": [100, 300]}, start, fixed=fixed, covariance="sandwich")
-    expected = [np.sqrt(1 / 100 + 1 / 300), 20 * poisson]  # the mean is the log-odds of the bins
-    assert_allclose(list(fit.errors.values()), expected)
-    assert_allclose(np.sqrt(list(fit.bootstrap(RESAMPLES).variance.values())), expected, rtol=NOISE)
+    fit = jm.fit(model, {"counts": [100, 300]}, {"share": 0.5}, covariance="sandwich")
+    assert_allclose(fit.errors["share"], np.sqrt(0.25 * 0.75 / 400))
+    assert_allclose(spread(fit, "share"), fit.errors["share"], rtol=NOISE)
+
+
+def test_the_total_of_a_histogram_varies():
+    def model(counts, total):
+        return jm.observe(counts, jd.Binned(jd.Uniform(0, 2), [0, 1, 2], total))
+
+    fit = jm.fit(model, {"counts": [190, 210]}, {"total": 300}, covariance="sandwich")
+    assert_allclose(fit.errors["total"], 20)
+    assert_allclose(spread(fit, "total"), 20, rtol=NOISE)
 
 
 def test_bootstrap_refuses_rows_that_depend_on_their_order():
