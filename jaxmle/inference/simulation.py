@@ -19,7 +19,6 @@ from jaxmle.engine.solve import solve_from
 from jaxmle.inference.profiler import has_height
 from jaxmle.model.binding import FREQUENCIES
 from jaxmle.model.data import Each, column_names
-from jaxmle.model.likelihood import Likelihood
 from jaxmle.model.structure import CannotReplace
 from jaxmle.model.terms import Observed, Term
 from jaxmle.model.tracing import follows_its_argument
@@ -86,7 +85,9 @@ def toys_at(problem: Problem, truth: np.ndarray, seeds: np.ndarray) -> Problem:
     except CannotReplace as error:
         raise CannotSimulate(str(error)) from None
     draw = _Draw(
-        tuple(_capacity(problem, truth, term) for term in observed_terms(problem.likelihood))
+        tuple(
+            _capacity(problem, truth, term) for term in problem.likelihood.structure.observed_terms
+        )
     )
     own, shared = ((), (truth,)) if truth.ndim == 1 else ((truth,), ())
     try:
@@ -94,10 +95,6 @@ def toys_at(problem: Problem, truth: np.ndarray, seeds: np.ndarray) -> Problem:
     except ValueError as error:
         raise CannotSimulate(str(error)) from None
     return _with_values(problem, truth, drawn)
-
-
-def observed_terms(likelihood: Likelihood) -> list[Term]:
-    return likelihood.structure.observed_terms
 
 
 def maximised(
@@ -146,7 +143,7 @@ class _Draw:
         drawn: list[tuple[Array, Array | None]] = []
         keys = jax.random.split(_key(seed), (len(self.capacities), 2))
         for term, capacity, (first, second) in zip(
-            observed_terms(objective.likelihood), self.capacities, keys, strict=True
+            objective.likelihood.structure.observed_terms, self.capacities, keys, strict=True
         ):
             value, distribution = objective.observed(truth, term)
             if capacity is None:
@@ -165,7 +162,7 @@ def _key(seed: Array | np.ndarray) -> Array:
 
 
 def _with_values(problem: Problem, truth: np.ndarray, drawn: list[tuple[Any, Any]]) -> Problem:
-    terms = observed_terms(problem.likelihood)
+    terms = problem.likelihood.structure.observed_terms
     data: dict[str, Any] = {f"(toy {i})": Each(values) for i, (values, _) in enumerate(drawn)}
     if masks := {
         t.name: Each(mask) for t, (_, mask) in zip(terms, drawn, strict=True) if mask is not None
