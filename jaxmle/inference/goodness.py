@@ -148,7 +148,8 @@ def goodness_of_fit(
 def quick_look(problem: Problem, solution: Solution) -> tuple[str, bool]:
     """A line for the summary of one fit, if its test is cheap, and whether to warn with it."""
     likelihood, structure = problem.likelihood, problem.likelihood.structure
-    if not residuals.are_sums(structure) or likelihood.weighted or likelihood.largest > MOST_CHEAP:
+    are_draws = not likelihood.weighted and not structure.units.is_clustered
+    if not are_draws or not residuals.are_sums(structure) or likelihood.largest > MOST_CHEAP:
         return "", False
     top = solution.as_batch()
     cells = residuals.cells_at(problem, top.x)

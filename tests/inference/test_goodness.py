@@ -168,3 +168,9 @@ def test_bare_log_density():
     assert "mismatch" in str(fit.refit({"x": 3 * x}))
     with pytest.raises(ValueError, match=r"jm\.observe"):
         fit.goodness_of_fit()
+
+
+def test_scores_of_repeated_rows_are_those_of_the_rows_repeated():
+    x, n = 3 * np.random.default_rng(0).normal(size=100), np.arange(100) % 4
+    short = jm.fit(norm.logpdf, {"x": x}, {"loc": 0}, frequencies=n)
+    assert f"scatter {np.repeat(x, n).std():.2g} times" in str(short)
