@@ -5,7 +5,7 @@ import functools
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -34,6 +34,13 @@ from jaxmle.reporting import frame, report, summarise
 from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.status import Status
 from jaxmle.warning import warn
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+Names = str | Sequence[str] | None  # of parameters, one by one or as a list
 
 DIFFERENCED = (
     "The model has no second derivative, so the curvature is from differences of its exact "
@@ -129,7 +136,7 @@ class Fit(summary.Printable):
         return _plain(self._record.solution.ok, bool)
 
     @functools.cached_property
-    def message(self) -> Numeric:
+    def message(self) -> str | np.ndarray:
         """What happened, to which parameter, and what to try."""
         if self._record.shape:
             messages = [
@@ -138,7 +145,7 @@ class Fit(summary.Printable):
             return np.array(messages, object).reshape(self._record.shape)
         return message(report(self._record))
 
-    def to_frame(self) -> Numeric:
+    def to_frame(self) -> "DataFrame":
         """A pandas data frame: a row per scalar parameter, or for a batch a row per fit."""
         return frame(self._record)
 
@@ -220,47 +227,57 @@ class Fit(summary.Printable):
 
     def interval(
         self,
-        name: str | Callable[..., Any],
+        name: str | derived.Function,
         sigma: float | None = None,
         *,
         cl: float | None = None,
         calibrate: int | None = None,
         seed: int = 0,
         simulate: Simulate | None = None,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Numeric, Numeric]:
         """The profile-likelihood interval `(lower, upper)`.
 
-        An end is ±inf where W never falls that far, and the bound where that comes first.
+        An end is ±inf where W never falls that far, and the bound where that comes first. With
+        `cl` and no `calibrate`, it warns if it rests on too few counts to have that coverage.
 
         Args:
             name: A parameter, or a function of the parameters, which are bound by name.
             sigma: The number of standard deviations; 1 unless this or `cl` is given.
             cl: The confidence level, such as 0.95.
-            calibrate: The number of toys from which to correct the threshold for a small sample.
-            seed: Of those toys.
+            calibrate: The number of toys that give the threshold at each tested value. That is
+                Neyman's construction, for small samples, few counts and bounds.
+            seed: The same seed gives the same toys.
             simulate: How to draw them, as in `toys`.
+
+        Raises:
+            ValueError: If the fit has no maximum, or `calibrate` is given for a batch or for a
+                model that cannot be simulated.
+
+        Example:
+            `low, high = fit.interval("signal", cl=0.9, calibrate=10_000)`
         """
-        source = self._at_maximum("interval")
         request = interval.Request(sigma, cl, calibrate, seed, simulate)
-        return interval.intervals(
-            source, self._record, name if callable(name) else [name], request
-        )[0]
+        asked = name if callable(name) else [name]
+        return interval.intervals(self._at_maximum("interval"), self._record, asked, request)[0]
 
     def intervals(
         self,
-        *names: Any,
+        *names: Names,
         sigma: float | None = None,
         cl: float | None = None,
         calibrate: int | None = None,
         seed: int = 0,
         simulate: Simulate | None = None,
-    ) -> dict[str, tuple[Any, Any]]:
-        """`interval` for the named parameters, or for all that are free, by scalar name."""
+    ) -> dict[str, tuple[Numeric, Numeric]]:
+        """`interval` for the named parameters, or for all that are free, by scalar name.
+
+        Example:
+            `low, high = fit.intervals(sigma=2)["b[0]"]`
+        """
         source, chosen = self._at_maximum("intervals"), self._scalars(names)
         request = interval.Request(sigma, cl, calibrate, seed, simulate)
-        return dict(
-            zip(chosen, interval.intervals(source, self._record, chosen, request), strict=True)
-        )
+        ends = interval.intervals(source, self._record, chosen, request)
+        return dict(zip(chosen, ends, strict=True))
 
     def profile(
         self, name: str, size: int | None = None, limits: tuple[float, float] | None = None
@@ -275,7 +292,7 @@ class Fit(summary.Printable):
         levels: Sequence[float] | float = LEVELS,
         coverage: Sequence[float] | float | None = None,
         size: int | tuple[int, int] | None = None,
-        limits: Any = None,
+        limits: Sequence[tuple[float, float]] | None = None,
         profile: bool = True,
     ) -> Contour:
         """ΔW on a grid of two parameters, and its lines.
@@ -294,17 +311,17 @@ class Fit(summary.Printable):
 
     def corner(
         self,
-        *names: Any,
+        *names: Names,
         levels: Sequence[float] | float = LEVELS,
         coverage: Sequence[float] | float | None = None,
         size: int | None = None,
-        ax: Any = None,
-    ) -> Any:
+        ax: np.ndarray | None = None,
+    ) -> "Figure":
         """Draw every profile and pairwise region, on a square array of axes. Returns the figure."""
         profiler = self._profiler("corner")
         return draw_corner(profiler, self._scalars(names), levels_for(levels, coverage), size, ax)
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | Sequence[Axes] | None" = None) -> "Figure":
         """Draw the data, the model and the residuals of each term from `observe`.
 
         `ax` is one axes to divide, or one for each term. Constraints are not drawn. Returns the
@@ -314,15 +331,33 @@ class Fit(summary.Printable):
             self._single("plot"), self._record.solution._replace(x=self._record.x), ax
         )
 
-    def propagate(self, function: Callable[..., Any]) -> derived.Derived:
-        """The value, error and covariance of a function of the parameters, bound by name."""
+    def propagate(self, function: derived.Function) -> derived.Derived:
+        """The value, error and covariance of a function of the parameters, to first order.
+
+        Args:
+            function: It takes any of the parameters by name, and returns a number or an array.
+
+        Example:
+            `fit.propagate(lambda C, k: C * 0.5**k).error`
+        """
         return derived.propagate(self._record, function)
 
     def goodness_of_fit(self, toys: int | None = None, seed: int = 0) -> goodness.Goodness:
-        """Test whether the model describes the data. It needs terms from `observe`.
+        """Test whether the model describes the data, for one fit or for each of a batch.
 
         The test is χ² or the deviance where their distribution is known, and is otherwise
-        calibrated by simulation. Giving the number of `toys` forces that.
+        calibrated by simulation.
+
+        Args:
+            toys: The number of toys. Giving it forces their use.
+            seed: The same seed gives the same toys.
+
+        Raises:
+            ValueError: If a term is not from `observe`, the rows have weights, or the test needs
+                toys that the model cannot draw.
+
+        Example:
+            `fit.goodness_of_fit().pvalue`
         """
         source = self._at_maximum("goodness_of_fit")
         return goodness.goodness_of_fit(source, self._record.solution, toys, seed)
@@ -330,9 +365,21 @@ class Fit(summary.Printable):
     def upper_limit(
         self, name: str, cl: float = 0.95, *, toys: int | None = None, seed: int = 0
     ) -> limit.Limit:
-        """The CLs upper limit on a signal strength that is 0 without a signal.
+        """The CLs upper limit on a signal strength, and the limits to expect without a signal.
 
-        It is asymptotic, unless a number of `toys` is given for each tested strength.
+        Args:
+            name: The parameter, which is 0 without a signal.
+            cl: The confidence level.
+            toys: The number of toys to draw at each of five strengths. Without it the limit is
+                asymptotic, and warns if it rests on too few counts for that.
+            seed: The same seed gives the same toys.
+
+        Raises:
+            ValueError: If new values in place of the observed ones would not simulate the model,
+                or the parameter's bounds exclude 0 or the limit.
+
+        Example:
+            `fit.upper_limit("signal", toys=10_000).observed`
         """
         self._at_maximum("upper_limit")
         return limit.upper_limit(
@@ -448,7 +495,7 @@ class Fit(summary.Printable):
         self._at_maximum(call)
         return Profiler(self._single(call), self._record.solution)
 
-    def _scalars(self, names: Sequence[Any]) -> list[str]:
+    def _scalars(self, names: Sequence[Names]) -> list[str]:
         """Names given one by one or as a list, with arrays spelt out. None at all means all."""
         flat = [
             name

@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxmle.display.rounding import with_error
 from jaxmle.display.style import GUIDE, INK, add_legend, grid_of_axes, label_axes, one_axes
 
-MOST_DRAWN = 12
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+MOST_DRAWN = 12  # parameters
 
 
 def table(
@@ -23,6 +28,7 @@ def table(
     coverage: np.ndarray,
     count: int,
 ) -> list[list[str]]:
+    """The cells of a study's summary: a header, and a row for each parameter."""
     columns = {
         "truth": [f"{value:.5g}" for value in truth],
         "bias": [
@@ -41,16 +47,17 @@ def table(
 
 
 def draw(
-    axes: Any,
+    axes: np.ndarray | None,
     names: Sequence[str],
     truth: np.ndarray,
     values: np.ndarray,
     pulls: np.ndarray,
     bound: np.ndarray,
-) -> Any:
+) -> "Figure":
+    """Each parameter's estimates and pulls, beside the normal densities that they should have."""
     names = names[:MOST_DRAWN]
-    axes = grid_of_axes(axes, (len(names), 2), (8, 0.6 + 2.1 * len(names)))
-    for i, (name, (left, right)) in enumerate(zip(names, axes, strict=True)):
+    grid = grid_of_axes(axes, (len(names), 2), (8, 0.6 + 2.1 * len(names)))
+    for i, (name, (left, right)) in enumerate(zip(names, grid, strict=True)):
         key = [(left.axvline(truth[i], color="black", linewidth=1), "truth")]
         key += _histogram(left, values[:, i], truth[i], math.sqrt(bound[i]), "Cramér-Rao")
         standard = _histogram(right, pulls[:, i], 0, 1, "standard normal")
@@ -59,10 +66,12 @@ def draw(
         for ax, entries in [(left, key), (right, standard)] if i == 0 else []:
             if entries:
                 add_legend(ax, entries, "upper right")
-    return axes[0, 0].figure
+    return grid[0, 0].figure
 
 
-def _histogram(ax: Any, values: np.ndarray, centre: float, width: float, label: str) -> list[Any]:
+def _histogram(
+    ax: "Axes", values: np.ndarray, centre: float, width: float, label: str
+) -> list[tuple["Artist", str]]:
     values = values[np.isfinite(values)]
     if not len(values):
         return []
@@ -75,14 +84,19 @@ def _histogram(ax: Any, values: np.ndarray, centre: float, width: float, label: 
         return []
     x = np.linspace(edges[0], edges[-1], 200)
     peak = len(values) * (edges[1] - edges[0]) / (width * math.sqrt(2 * math.pi))
-    return [(*ax.plot(x, peak * np.exp(-0.5 * ((x - centre) / width) ** 2), color=INK), label)]
+    return [(ax.plot(x, peak * np.exp(-0.5 * ((x - centre) / width) ** 2), color=INK)[0], label)]
 
 
 def limit(
-    ax: Any, name: str, values: np.ndarray, curves: np.ndarray, level: float, observed: float
-) -> Any:
+    given: "Axes | None",
+    name: str,
+    values: np.ndarray,
+    curves: np.ndarray,
+    level: float,
+    observed: float,
+) -> "Axes":
     """`curves` are the observed CLs, then the five expected."""
-    ax, (seen, *bands) = one_axes(ax), curves
+    ax, (seen, *bands) = one_axes(given), curves
     outer = ax.fill_between(values, bands[0], bands[4], color="#f5d033", linewidth=0)
     inner = ax.fill_between(values, bands[1], bands[3], color="#4daf4a", linewidth=0)
     key = [

@@ -120,10 +120,9 @@ def _read(problem: Problem, x: np.ndarray) -> list[list[np.ndarray]]:
 def _kind(term: Term) -> _Kind:
     if term.family is None:
         return _Kind.OTHER
-    distribution = term.distribution(term.parameters)
-    if not distribution.has_fixed_size:
+    if not term.distribution(term.parameters).has_fixed_size:
         return _Kind.EVENTS
-    return _Kind.COUNTS if distribution.discrete else _Kind.OTHER
+    return _Kind.COUNTS if residuals.is_discrete(term) else _Kind.OTHER
 
 
 def _arrays(objective: Objective, x: Array) -> list[Array]:

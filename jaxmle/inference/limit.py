@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.display import studies, summary
+from jaxmle.distributions import Distribution, Extended
 from jaxmle.engine import evaluate
 from jaxmle.engine.derive import Terms, derive_problem
 from jaxmle.engine.problem import Problem
 from jaxmle.inference import few_counts, interval, simulation, toy_limit
 from jaxmle.inference.root_search import interval_ends
 from jaxmle.inference.strength import BANDS, StrengthProfile
+from jaxmle.model.terms import Observed
 from jaxmle.objective.objective import Objective
 from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.solution import Solution
@@ -160,16 +162,19 @@ def _asimov(problem: Problem, point: np.ndarray) -> Problem:
     arrays = evaluate.call(problem, _distributions, point)
 
     def expected(old: Terms, _: dict[str, Numeric]) -> Terms:
-        sources = (
-            term.distribution(list(map(jnp.asarray, own)))
-            for term, own in zip(terms, arrays, strict=True)
-        )
         return {
-            term.name: source.expected_log_prob(old[term.name].distribution, old[term.name].value)
-            for term, source in zip(terms, sources, strict=True)
+            term.name: _expected_log_prob(term.distribution(own), old[term.name])
+            for term, own in zip(terms, arrays, strict=True)
         }
 
     return derive_problem(problem, point, expected)._replace(lower=problem.lower)
+
+
+def _expected_log_prob(source: Distribution, term: Observed) -> jax.Array:
+    other = term.distribution
+    if isinstance(source, Extended) and isinstance(other, Extended) and not np.any(source.amounts):
+        return -other.total  # there are no events, and so no shape to average over
+    return jax.tree.map(jnp.asarray, source).expected_log_prob(other, term.value)
 
 
 def _distributions(objective: Objective, x: jax.Array) -> list[list[jax.Array]]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxmle.distributions.special import HALF_LOG_2PI
 from jaxmle.engine.problem import Problem
-from jaxmle.inference import derived, function_interval, simulation, toy_drops
+from jaxmle.inference import derived, function_interval, residuals, simulation, toy_drops
 from jaxmle.inference.profiler import Profiler
 from jaxmle.inference.quantity import Quantity
 
@@ -26,6 +26,7 @@ SMOOTH_SPACING, LUMPY_SPACING = 1 / 8, 1 / 256
 LUMP = 0.05  # one outcome's chance, as a share of 1 - cl, from which the jumps matter
 # A few counts can leave gaps among the accepted values. None is beyond a p of this share of 1 - cl.
 HOPELESS = 1 / 3
+UNSEEN = 0.02  # a chance of outcomes that no toy had, as a share of 1 - cl, that is negligible
 FARTHEST = 40.0  # σ; an interval that goes on so far is open
 
 
@@ -72,6 +73,8 @@ class Construction:
         self.plain_root, self.alpha = math.sqrt(2 * drop), math.erfc(math.sqrt(drop))
         size = profiler.problem.layout.size
         self.pinned = quantity.held(size) | (np.arange(size) == quantity.indices[0])
+        are_counts = all(map(residuals.is_discrete, problem.likelihood.terms))
+        self.has_chances = toys.simulate is None and are_counts and toy_drops.is_density(problem)
         self.failed = 0.0  # the largest share of toys at one value
         simulation.check_request(toys.number, toys.seed)
         if (toys.number + 1) * self.alpha < FEWEST_BEYOND:
@@ -133,28 +136,41 @@ class Construction:
         if seen <= toy_drops.TIED:
             return _Test(root, value, 1, self.plain_root, is_last=is_last)
 
-        drops = self._drops_of_toys(held.x[0])
-        beyond = math.floor(self.alpha * (len(drops) + 1))
-        if not beyond:
+        drops, chances = self._drops_of_toys(held.x[0])
+        if not len(drops):
             return _Test(root, math.nan, 0, -1, is_last=True)
-        threshold = np.sort(drops)[-beyond] + toy_drops.TIED
-        pvalue = float(np.mean(drops + toy_drops.TIED >= seen))
-        lump = np.unique(drops[drops > toy_drops.TIED].round(9), return_counts=True)[1].max(
-            initial=0
-        )
+        order = np.argsort(-drops)
+        first_inside = np.searchsorted(np.cumsum(chances[order]), self.alpha, side="right")
+        threshold = drops[order[first_inside]] + toy_drops.TIED
+        pvalue = float(chances[drops + toy_drops.TIED >= seen].sum())
+        counted = (drops > toy_drops.TIED) & (drops < np.inf)
+        lumps = np.bincount(np.unique_inverse(drops[counted].round(9))[1], chances[counted], 1)
+        is_lumpy = bool(lumps.max() > max(LUMP * self.alpha, 2.5 / self.toys.number))
         margin = math.sqrt(2 * threshold) - math.sqrt(2 * seen)
-        return _Test(root, value, pvalue, margin, bool(lump > max(LUMP * beyond, 2)), is_last)
+        return _Test(root, value, pvalue, margin, is_lumpy, is_last)
 
-    def _drops_of_toys(self, point: np.ndarray) -> np.ndarray:
+    def _drops_of_toys(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The drops and their chances. The last is infinite, and stands for what was not drawn."""
         truth, found = point[: self.problem.layout.size], []
-        for toys in toy_drops.fitted(
-            simulation.toy_problems(self.problem, truth, *self.toys), truth
-        ):
+        batches = simulation.toy_problems(self.problem, truth, *self.toys)
+        for toys in toy_drops.fitted(batches, truth):
             held = toys.problem
             if self.function is not None:
                 held = function_interval.tied_problem(held, truth, self.function)
                 toys = toys._replace(loglik=toys.loglik - HALF_LOG_2PI)  # the tie's constant
-            found.append(toys.drops(held, point, self.pinned).repeat(toys.copies))
-        drops = np.concatenate(found)
-        self.failed = max(self.failed, float(np.isnan(drops).mean()))
-        return drops[~np.isnan(drops)]
+            found.append([toys.drops(held, point, self.pinned), self._chances(toys, truth)])
+        drops, chances = np.concatenate(found, axis=1)
+        fitted, rest = ~np.isnan(drops), max(1 - chances.sum(), 0)
+        self.failed = max(self.failed, float(chances[~fitted].sum()))
+        if (total := chances[fitted].sum() + rest) * self.alpha <= rest:
+            return np.zeros(0), np.zeros(0)
+        return np.append(drops[fitted], np.inf), np.append(chances[fitted], rest) / total
+
+    def _chances(self, toys: toy_drops.FittedToys, truth: np.ndarray) -> np.ndarray:
+        """Where the toys hold nearly every possible set of counts, the model's exact chances."""
+        number = self.toys.number
+        if self.has_chances and len(toys.copies) < toys.copies.sum() == number:
+            exact = np.exp(toys.loglik_at(truth))
+            if abs(1 - exact.sum()) < UNSEEN * self.alpha:
+                return exact
+        return toys.copies / (number + 1)

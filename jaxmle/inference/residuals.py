@@ -77,6 +77,14 @@ def kind_of(structure: Structure, term: Term) -> str | None:
     return CHI2 if fields and not structure.depends_on_free(term, *fields) else None
 
 
+def is_discrete(term: Term) -> bool:
+    """Whether a term's values are known to be whole numbers. A foreign family need not say."""
+    try:
+        return term.family is not None and term.distribution(term.parameters).discrete
+    except ValueError:
+        return False
+
+
 def are_sums(structure: Structure) -> bool:
     """Whether the misfit of every term is a χ² or a deviance."""
     return all(kind_of(structure, term) for term in structure.terms)

@@ -5,9 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxmle.distributions import Template
+from jaxmle.distributions.paired import AroundCurve
+from jaxmle.engine import evaluate
 from jaxmle.engine.problem import Problem
 from jaxmle.inference import simulation
 from jaxmle.inference.profiler import has_height
+from jaxmle.objective.objective import Objective
 from jaxmle.warning import warn
 
 TIED = 1e-4  # drops of W that differ by less are the same, but for the solver's accuracy
@@ -23,9 +27,14 @@ class FittedToys(NamedTuple):
     x: np.ndarray
     loglik: np.ndarray
 
-    def drops(self, held: Problem, point: np.ndarray, pinned: np.ndarray) -> np.ndarray:
-        """How far W falls with some parameters held at `point`, in a problem of these toys."""
-        ends = simulation.maximised(held, point, pinned)
+    def loglik_at(self, point: np.ndarray) -> np.ndarray:
+        """W of each toy at one point."""
+        points = np.broadcast_to(point, self.x.shape)
+        return np.asarray(evaluate.call_each(self.problem, Objective.value, points), float)
+
+    def drops(self, held: Problem, start: np.ndarray, pinned: np.ndarray) -> np.ndarray:
+        """How far W falls with some parameters held at their start, in a problem of these toys."""
+        ends = simulation.maximised(held, start, pinned)
         return np.where(has_height(ends), np.maximum(self.loglik - ends.loglik, 0), np.nan)
 
 
@@ -43,6 +52,12 @@ def fitted(batches: Iterable[Problem], truth: np.ndarray) -> Iterator[FittedToys
             toys = toys.take(first)
         ends = simulation.maximised(toys, truth)
         yield FittedToys(toys, copies, ends.x, np.where(has_height(ends), ends.loglik, np.nan))
+
+
+def is_density(problem: Problem) -> bool:
+    """Whether W is the log-density of the model's own toys, with nothing maximised out of it."""
+    terms = problem.likelihood.structure.observed_terms
+    return not any(isinstance(t.distribution(t.parameters), Template | AroundCurve) for t in terms)
 
 
 def report_failures(share: float, result: str) -> None:

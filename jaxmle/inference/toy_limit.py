@@ -9,21 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmle.distributions import Template
-from jaxmle.distributions.paired import AroundCurve
-from jaxmle.engine import evaluate
 from jaxmle.inference import simulation, toy_drops
 from jaxmle.inference.strength import BANDS, StrengthProfile
 from jaxmle.inference.toy_drops import FittedToys
-from jaxmle.objective.objective import Objective
 from jaxmle.warning import warn
 
 GRID = 10  # strengths at which the expected limits are looked for
 STRIDE = 1.2  # the factor between the strengths that first bracket the observed limit
 MOST_STRIDES, REFINEMENTS = 12, 2
 MOST_ELEMENTS = 2**28  # of the pool, which is kept in memory
-# These maximise a nuisance out of each row, so their W is not the density of their toys.
-_NOT_DENSITIES = (Template, AroundCurve)
 
 
 class ToyLimit(NamedTuple):
@@ -45,10 +39,7 @@ class _Pool:
     def __init__(self, data: StrengthProfile, points: np.ndarray, count: int, seed: int) -> None:
         self.data, self.count, self.failed = data, count, 0.0
         self.seeds = np.random.SeedSequence(seed).generate_state(len(points) + 1).tolist()
-        self.is_shared = not any(
-            isinstance(term.distribution(term.parameters), _NOT_DENSITIES)
-            for term in data.problem.likelihood.structure.observed_terms
-        )
+        self.is_shared = toy_drops.is_density(data.problem)
         points = points if self.is_shared else points[:1]
         self.samples = list(map(self._drawn, points, self.seeds))
         if self.is_shared:
@@ -74,12 +65,7 @@ class _Pool:
         else:
             weights = np.array([origins == 1, origins == 0], float)
         copies = np.concatenate([toys.copies for toys in batches])
-        drops = np.concatenate(
-            [
-                toys.drops(toys.problem, point, data.pinned) * (toys.x[:, data.index] < value)
-                for toys in batches
-            ]
-        )
+        drops = np.concatenate([self._drops(toys, point) for toys in batches])
         fitted = ~np.isnan(drops) & np.isfinite(weights).all(axis=0)
         self.failed = max(self.failed, 1 - copies[fitted].sum() / copies.sum())
         drops, weights, copies, origins = (
@@ -97,21 +83,20 @@ class _Pool:
         variance = copies @ influence**2 - sums @ sums / self.count
         return _Point(tails[0] / tails[1], float(np.sqrt(np.maximum(variance, 0))))
 
+    def _drops(self, toys: FittedToys, point: np.ndarray) -> np.ndarray:
+        """Half of q̃. A toy from elsewhere may be impossible at `point`, so it starts halfway."""
+        index, pinned = self.data.index, self.data.pinned
+        starts = np.where(pinned, point, (point + toys.x) / 2)
+        return toys.drops(toys.problem, starts, pinned) * (toys.x[:, index] < point[index])
+
     def _drawn(self, point: np.ndarray, seed: int) -> list[FittedToys]:
         problem = self.data.problem
         batches = simulation.toy_problems(problem, point, self.count, seed)
         return list(toy_drops.fitted((t._replace(lower=problem.lower) for t in batches), point))
 
     def _log_likelihoods(self, point: np.ndarray) -> np.ndarray:
-        return np.concatenate(
-            [
-                evaluate.call_each(
-                    toys.problem, Objective.value, np.broadcast_to(point, toys.x.shape)
-                )
-                for sample in self.samples
-                for toys in sample
-            ]
-        ).astype(float)
+        logs = np.concatenate([toys.loglik_at(point) for own in self.samples for toys in own])
+        return np.where(np.isnan(logs), -np.inf, logs)
 
 
 @np.errstate(all="ignore")

@@ -166,8 +166,13 @@ def _probes_of(objective: Objective, x: Array, term: Term) -> list[Array]:
             return [reported, reported - total(deviance.moments(counts.expected(cells), 1)[0])]
     if distribution.discrete:
         centre, variance = distribution.mean, distribution.variance
-        pulls = (value - centre) / jnp.sqrt(jnp.where(variance > 0, variance, 1))
-        compared = total(pulls**2)
+        if isinstance(distribution, Binomial):
+            # A surprise in one trial would swamp the rest, so each variance is raised by 1.
+            weight = 1 / (variance + 1)
+        else:
+            weight = 1 / jnp.where(variance > 0, variance, 1)
+        pulls = (value - centre) * jnp.sqrt(weight)
+        compared = total(pulls**2 - weight * variance) if kind else total(pulls**2)
         reported = reported if kind else compared
     else:
         below, above = distribution.log_tails(value)

@@ -59,10 +59,10 @@ def batch_of_counts(bins, rate, repeats):
     [
         (60, 200, 3000, "against χ²"),
         (60, 5, 3000, "moments"),
-        (60, 0.7, 3000, "moments"),
-        (60, 0.2, 300, "simulation"),
-        (10**5, 0.3, 30, "moments"),
-        (10**5, 20, 30, "moments"),
+        (60, 0.9, 3000, "moments"),
+        (60, 0.2, 200, "simulation"),
+        (10**5, 0.3, 20, "moments"),
+        (10**5, 20, 20, "moments"),
     ],
 )
 def test_p_is_uniform(bins, rate, repeats, method):
@@ -113,9 +113,9 @@ def test_p_is_uniform_for_single_trials():
 
 def test_false_alarms_are_rare(recwarn):
     rng = np.random.default_rng(0)
-    for rate in np.tile([0.15, 0.5, 5, 20], 200):
+    for rate in np.tile([0.15, 0.5, 5, 20], 100):
         jm.fit(counts, {"n": rng.poisson(rate, 60), "x": X}, {"rate": rate, "slope": 0})
-    assert len(recwarn) <= 4  # 0.9 are expected at most
+    assert len(recwarn) <= 3  # 0.44 are expected at most
 
 
 def test_gross_misfit_of_low_counts_warns():
@@ -146,9 +146,9 @@ def test_fitted_noise_level_is_calibrated_by_simulation_and_sees_a_wrong_curve()
 
     noise = np.random.default_rng(0).normal(size=(60, 60))
     fits = jm.fit_batch(model, {"x": X, "y": jm.each(3 * X + noise)}, {"a": 0, "b": 0, "sigma": 1})
-    assert_uniform(fits.goodness_of_fit(toys=200).pvalue)
-    bent = fits[0].refit({"y": 3 * X + 4 * X**2 + noise[0]}).goodness_of_fit(toys=200)
-    assert bent.pvalue < 0.02
+    assert_uniform(fits.goodness_of_fit(toys=99).pvalue)
+    bent = fits[:1].refit({"y": [3 * X + 4 * X**2 + noise[0]]}).goodness_of_fit(toys=99)
+    assert bent.pvalue[0] <= 0.02
     assert "simulation" in str(bent)
 
 

@@ -141,7 +141,7 @@ def test_interval_of_a_function_has_derivatives_at_a_crossing_and_at_a_bound():
     [(0, 0, (0, 2.44)), (1, 0, (0.11, 4.36)), (3, 3, (0, 4.42)), (10, 3, (2.63, 13.5))],
 )
 def test_calibrated_interval_is_feldman_and_cousins(n, b, ends):
-    assert_allclose(count(n, b).interval("s", cl=0.9, calibrate=10_000), ends, atol=0.05)
+    assert_allclose(count(n, b).interval("s", cl=0.9, calibrate=4000), ends, atol=0.02)
 
 
 def test_calibrated_interval_of_a_function():

@@ -68,6 +68,15 @@ def test_error_of_a_limit_is_its_scatter_between_seeds():
     assert "Monte Carlo error" in str(limits[0])
 
 
+def test_toys_that_are_impossible_at_another_strength_are_fitted_too():
+    def model(n, control, s, b):
+        return {"n": jm.observe(n, Poisson(s + b)), "b": jm.observe(control, Poisson(2 * b))}
+
+    bounds = {"s": (0, None), "b": (0, None)}
+    fit = jm.fit(model, {"n": 1, "control": 0}, {"s": 1, "b": 1}, bounds=bounds)
+    assert exact_limit(1, 1) < fit.upper_limit("s", toys=1000).observed < exact_limit(2, 0)
+
+
 def test_asymptotic_limit_on_too_few_counts_warns():
     with pytest.warns(jm.FitWarning, match="too few counts"):
         count(0, 0.5).upper_limit("s")
