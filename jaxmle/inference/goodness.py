@@ -5,6 +5,7 @@ otherwise from toys. The choice rests on each fit's own expected counts.
 """
 
 import dataclasses
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -71,7 +72,7 @@ class Goodness(summary.Printable):
     def _summary(self) -> summary.Summary:
         if not isinstance(self.method, str):
             low = np.count_nonzero(self.pvalue < 0.01)
-            methods = {method.split(" of ")[0] for method in self.method.tolist()}
+            methods = {re.sub(r" of \d+ toys", "", method) for method in self.method.tolist()}
             title = f"{len(self.pvalue):,} tests of fit: {low:,} with p < 0.01"
             return summary.Summary(title, "; ".join(sorted(methods)), [], [])
         rows = [
