@@ -9,12 +9,22 @@ import numpy as np
 
 from jaxmle.display import summary
 from jaxmle.display.report import Report
+from jaxmle.engine import precision
+from jaxmle.engine.problem import Problem
+from jaxmle.engine.ragged import Ragged
 from jaxmle.engine.record import Record
+from jaxmle.inference.scores import score_mismatch
 from jaxmle.model.parameters import scalar_name
+from jaxmle.objective.objective import is_differenced
 from jaxmle.solver.status import Cause, Status
 
 if TYPE_CHECKING:
     import pandas
+
+DIFFERENCED = (
+    "The model has no second derivative, so the curvature is from differences of its exact "
+    "gradient."
+)
 
 
 def report(record: Record) -> Report:
@@ -50,6 +60,17 @@ def report(record: Record) -> Report:
         units="" if record.units is None else f"{float(record.units):,.0f} {record.unit_name}",
         bias_removed=record.bias is not None,
     )
+
+
+def notes(record: Record, source: Problem | Ragged | None) -> tuple[str, ...]:
+    """The remarks below a summary: those that the fit made, and those worked out for printing."""
+    found = list(record.notes)
+    is_plain = not record.shape and not precision.under_transform()
+    if isinstance(source, Problem) and is_plain and record.solution.ok:
+        found.append(score_mismatch(source, record.solution))
+        with precision.scope(source.settings.dtype):
+            found.append(DIFFERENCED * is_differenced(source.executables.plain))
+    return tuple(filter(None, dict.fromkeys(found)))
 
 
 def summarise(record: Record, notes: Sequence[str]) -> summary.Summary:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jaxmle import storage
 from jaxmle.display import summary
@@ -18,7 +19,7 @@ from jaxmle.engine.problem import Problem
 from jaxmle.engine.ragged import Ragged, merged, update_source
 from jaxmle.engine.record import Record
 from jaxmle.engine.solve import solve
-from jaxmle.inference import derived, goodness, interval, limit, panels, scores
+from jaxmle.inference import derived, goodness, interval, limit, panels
 from jaxmle.inference.bootstrap import resampled_problems
 from jaxmle.inference.contour import LEVELS, Contour, find_contour, levels_for
 from jaxmle.inference.corner import draw_corner
@@ -29,8 +30,7 @@ from jaxmle.inference.simulation import Simulate, toy_problems
 from jaxmle.inference.small_sample import first_order_bias
 from jaxmle.inference.study import Study, solve_all
 from jaxmle.model.binding import Model, with_factors
-from jaxmle.objective.objective import is_differenced
-from jaxmle.reporting import frame, report, summarise
+from jaxmle.reporting import frame, notes, report, summarise
 from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.status import Status
 from jaxmle.warning import warn
@@ -41,11 +41,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Names = str | Sequence[str] | None  # of parameters, one by one or as a list
-
-DIFFERENCED = (
-    "The model has no second derivative, so the curvature is from differences of its exact "
-    "gradient."
-)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -513,17 +508,7 @@ class Fit(summary.Printable):
     @functools.cached_property
     def _notes(self) -> tuple[str, ...]:
         """What the summary adds below the numbers. Most of it is worked out only when asked for."""
-        notes, problem = list(self._record.notes), self._source
-        if (
-            isinstance(problem, Problem)
-            and problem.fits is None
-            and self.ok
-            and not precision.under_transform()
-        ):
-            notes.append(scores.score_mismatch(problem, self._record.solution))
-            with precision.scope(problem.settings.dtype):
-                notes.append(DIFFERENCED * is_differenced(problem.executables.plain))
-        return tuple(filter(None, dict.fromkeys(notes)))
+        return notes(self._record, self._source)
 
     def _whole_record(self) -> Record:
         if self._record.is_traced:
@@ -536,6 +521,7 @@ class Fit(summary.Printable):
 
 
 def solved(source: Problem | Ragged, warm: bool = False) -> Fit:
+    """The fit or the batch of a problem. A single fit warns unless it is `ok`."""
     fit = Fit(merged(source, lambda _, problem: Record.of(problem, solve(problem, warm))), source)
     return fit if source.settings.batch else _warned(fit)
 
@@ -544,8 +530,8 @@ def tested(fit: Fit) -> Fit:
     """A single fit with the test of its goodness, wherever that is cheap."""
     if fit.ok is not True or not isinstance(fit._source, Problem) or precision.under_transform():
         return fit
-    note, poor = goodness.quick_look(fit._source, fit._record.solution)
-    if poor:
+    note, is_alarming = goodness.quick_look(fit._source, fit._record.solution)
+    if is_alarming:
         warn(note)
     return Fit(dataclasses.replace(fit._record, notes=(note,)), fit._source)
 
@@ -556,7 +542,7 @@ def _warned(fit: Fit) -> Fit:
     return fit
 
 
-def _unpickled(saved: bytes, structures: Any) -> Fit:
+def _unpickled(saved: bytes, structures: tuple[tuple[str, PyTreeDef], ...]) -> Fit:
     record = storage.read(io.BytesIO(saved), "The pickle")
     layout = dataclasses.replace(record.layout, structures=structures)
     return Fit(dataclasses.replace(record, layout=layout))

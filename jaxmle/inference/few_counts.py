@@ -107,7 +107,8 @@ def _poisson_means(problem: Problem, x: np.ndarray, i: int) -> np.ndarray | None
             _read(problem._replace(inputs=(*before, np.full_like(given, n), *after)), x)[i][1]
             for n in (0, 1)
         )
-        if not np.any(np.abs(np.exp(at_1 - at_0) + at_0) > -1e-3 * at_0) and np.any(at_0 <= 0):
+        agrees = np.isclose(np.exp(at_1 - at_0), -at_0, rtol=1e-3, atol=0)
+        if agrees.any() and np.all(agrees | np.isnan(at_0)):  # a failed fit of a batch is NaN
             return -at_0
     return None
 

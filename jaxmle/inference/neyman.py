@@ -27,6 +27,7 @@ LUMP = 0.05  # one outcome's chance, as a share of 1 - cl, from which the jumps 
 # A few counts can leave gaps among the accepted values. None is beyond a p of this share of 1 - cl.
 HOPELESS = 1 / 3
 UNSEEN = 0.02  # a chance of outcomes that no toy had, as a share of 1 - cl, that is negligible
+SHORT = 0.05  # σ; a profile that stays so far above the drop that was sought has come to its end
 FARTHEST = 40.0  # σ; an interval that goes on so far is open
 
 
@@ -107,9 +108,8 @@ class Construction:
             # Between its jumps, a tail's chance grows no faster than this.
             highest = max(near.pvalue, far.pvalue) * math.exp((far.root + 1) * gap)
             if gap > spacing and (near.margin >= 0 or (near.is_lumpy and highest > self.alpha)):
-                middle = self._test(near.root + gap / 2, side)
-                is_accepted = middle.margin >= 0
-                tests[-1:] = [middle, far] if middle.root < far.root or is_accepted else [middle]
+                middle = near.root + gap / 2
+                tests.insert(-1, self._test(middle, side)._replace(root=middle))
             elif near.margin < 0:
                 tests.pop()
             else:
@@ -131,7 +131,7 @@ class Construction:
             return _Test(root, math.nan, 0, -1, is_last=True)
         if root > FARTHEST:
             return _Test(root, math.copysign(math.inf, side - 0.5), 1, 0, is_last=True)
-        is_last = math.sqrt(2 * seen) < root - LUMPY_SPACING / 2
+        is_last = math.sqrt(2 * seen) < root - SHORT
         root = math.sqrt(2 * seen) if is_last else root
         if seen <= toy_drops.TIED:
             return _Test(root, value, 1, self.plain_root, is_last=is_last)

@@ -82,6 +82,15 @@ def test_asymptotic_limit_on_too_few_counts_warns():
         count(0, 0.5).upper_limit("s")
 
 
+def test_constraint_that_observes_the_measurement():
+    def model(n, mu, a):
+        counts = jm.observe(n, Poisson(10 * mu + 50 * 1.2**a))
+        return {"n": counts, "a": jm.constraint(jm.observe(0.0, Normal(a, 1)))}
+
+    limit = jm.fit(model, {"n": 70}, {"mu": 1, "a": 0}).upper_limit("mu")
+    assert_allclose([limit.observed, limit.expected[2]], [4.029, 2.57], rtol=0.003)  # from pyhf
+
+
 def as_a_prior(n, control, mu, a):
     return {"n": jm.observe(n, Poisson(10 * mu + 50 * 1.2**a)), "a": jm.observe(a, Normal(0, 1))}
 
