@@ -27,6 +27,10 @@ ACCEPTED_RATIO = 1e-4  # any real gain is worth keeping
 NEAR_GAIN = 20.0  # after a Newton step that predicts less, the Hessian is safe and converges faster
 MOST_IDLE_STEPS = 5  # in a row that gain nothing: by then the radius has shrunk 400-fold
 
+# An ascent that has gained less than SLOW_GAIN in about MEMORY steps is creeping along an edge or
+# towards a limit. The examination deals with that in far fewer steps.
+MEMORY, SLOW_GAIN = 16, 1e-3
+
 
 class State(NamedTuple):
     x0: Numeric
@@ -39,6 +43,7 @@ class State(NamedTuple):
     radius: Numeric
     best_gain: Numeric
     idle_steps: Numeric
+    recent_gain: Numeric  # the actual gains, each fading over about MEMORY steps
     steps: Numeric
     status: Numeric
 
@@ -60,6 +65,7 @@ def init(x0: Numeric, bounds: Bounds, options: SolverOptions) -> State:
         radius=scalar + options.radius,
         best_gain=scalar,
         idle_steps=count,
+        recent_gain=scalar,
         steps=count - 1,
         status=count + RUNNING,
     )
@@ -232,11 +238,16 @@ def _test_convergence(
     best_gain = xp.minimum(xp.maximum(before.best_gain, pending.gain), 1)
     negligible = pending.gain <= eps**0.7 * best_gain + resolution**2
     accelerating = (ratio > 0.75) & (state.radius > before.radius)
-    idle_steps = xp.where(negligible, before.idle_steps + ~accelerating, 0)
+    # Where the curvature is singular to rounding, it is rounding that limits each step.
+    singular = ~pending.newton & (inflation > 1e-3 / eps)
+    idle_steps = xp.where(negligible | singular, before.idle_steps + (singular | ~accelerating), 0)
+    gain = xp.where(accepted, state.model.value - before.model.value, 0)
+    recent_gain = (1 - 1 / MEMORY) * before.recent_gain + xp.minimum(gain, best_gain)
+    creeping = (state.steps > 2 * MEMORY) & (recent_gain < SLOW_GAIN * best_gain) & ~pending.newton
     overflowing = tolerances.near_overflow(state.x, state.x0).any(axis=0)
-    stuck = (idle_steps >= MOST_IDLE_STEPS) | ~(state.radius > 0) | overflowing
+    stuck = (idle_steps >= MOST_IDLE_STEPS) | ~(state.radius > 0) | overflowing | creeping
 
     status = xp.where(stationary | stuck, np.int32(Status.STALLED), np.int32(RUNNING))
     status = xp.where(state.steps >= options.max_steps, Status.MAX_STEPS.value, status)
     status = xp.where(stationary & trusted, Status.CONVERGED.value, status)
-    return state._replace(status=status, best_gain=best_gain, idle_steps=idle_steps)
+    return state._replace(status=status, best_gain=best_gain, idle_steps=idle_steps, recent_gain=recent_gain)

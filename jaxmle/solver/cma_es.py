@@ -48,7 +48,10 @@ def search(lanes: Lanes, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
         mean = mean + np.matvec(root, weights @ elite)
         root = root @ np.linalg.cholesky((1 - rate) * eye + rate * elite.mT * weights @ elite)
 
-        level = top - last <= 16 * eps * abs(best_value[live])
+        # Where W is close to zero, its first spread stands in for its size.
+        if not generation:
+            sizes = np.where(np.isfinite(top - last), np.minimum(top - last, 1), 1)
+        level = top - last <= 16 * eps * np.maximum(abs(best_value[live]), sizes[live])
         going = ~level & ~np.all(abs(root).max(axis=2) <= eps * abs(mean), axis=1)
         if not going.any():
             break
