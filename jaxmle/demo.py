@@ -1,6 +1,8 @@
 """`python -m jaxmle.demo`: three fits, printed, with their figures in the current folder."""
 
+import io
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -45,6 +47,8 @@ def tensile_data(seed: int = 0) -> dict[str, np.ndarray]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a Windows pipe has no Greek letters
     fit = jm.fit(ccn, CCN_DATA, start={"C": 100, "k": 1})
     _show("Cloud condensation nuclei", fit)
     ax = fit.contour("C", "k").plot()

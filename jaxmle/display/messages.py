@@ -62,7 +62,7 @@ def _not_identified(report: Report) -> str:
         return (
             f"{names} is not identified: it has no effect on W at "
             f"{report.values[involved[0]]:g}{context}. Fix it, remove it from the model, or start "
-            "it where it matters."
+            "it where it matters, which restart() may find."
         )
     steps = report.direction[involved] / report.direction[involved[0]]
     move = _listed(
@@ -70,7 +70,8 @@ def _not_identified(report: Report) -> str:
     )
     return (
         f"{names} are not identified{context}: only a combination of them matters. W stays flat "
-        f"along a change of {move}. Fix or remove one of them, or fit the combination itself."
+        f"along a change of {move}. Fix or remove one of them, or fit the combination itself. "
+        "If the start was poor, restart() may find a place where they matter."
     )
 
 
@@ -83,16 +84,17 @@ def _no_maximum(report: Report) -> str:
             for i in involved
         )
         return (
-            f"W has no maximum: it grows without limit as {moves}. "
-            "Keep the fit away from there with `bounds`, or start nearer to a proper maximum."
+            f"No maximum was found: W grows without limit as {moves}. Keep the fit away from there "
+            "with `bounds`. To look for a proper maximum, start nearer to it or call restart()."
         )
     moves = _listed(
         f"{report.names[i]} → {'+' if report.direction[i] > 0 else '-'}∞" for i in involved
     )
     return (
-        f"W has no maximum: it never falls as {moves}, so the values only show where the search "
-        "stopped. The data do not limit the model on that side, as with perfect separation or a "
-        "component that is absent. Add `bounds` or a constraint term, or simplify the model."
+        f"No maximum was found: W never falls as {moves}, so those values only show where the "
+        "search stopped. If the data do not limit the model on that side, as with perfect "
+        "separation or a component that is absent, add `bounds` or a constraint, or simplify the "
+        "model. If the start was poor, there may be a maximum elsewhere: call restart()."
     )
 
 

@@ -59,7 +59,43 @@ def maximise_lanes(
     options: SolverOptions,
     keep_basis: bool,
 ) -> Outcome:
-    """Ascend and examine."""
+    """Ascend and examine. A fit whose angle may be on the wrong side of its circle starts again."""
+    outcome = _examined(executor, fits, x0, bounds, options, keep_basis)
+    end, periods = outcome.solution, executor.likelihood.symmetries.periods
+    if periods is None:
+        return outcome
+
+    def try_again(turned: np.ndarray, x: np.ndarray, turns: float) -> None:
+        if not len(rows := np.flatnonzero(turned.any(axis=1))):
+            return
+        x, (lower, upper) = x[rows], take(bounds, rows)
+        shift = np.where(turned[rows], np.where(x - lower > upper - x, -turns, turns) * periods, 0)
+        start = np.clip(x + shift, lower, upper).astype(x.dtype)
+        other = _examined(executor, fits[rows], start, Bounds(lower, upper), options, keep_basis)
+        other.solution.steps[:] += end.steps[rows]
+        higher = other.solution.loglik > end.loglik[rows] + tolerances.SAME_HEIGHT
+        put(outcome, rows[higher], take(other, higher))
+
+    # An angle that starts opposite to the truth drives its amplitude to zero, and is lost.
+    is_lost = (end.status == Status.NOT_IDENTIFIED.value)[:, None] & (end.direction != 0)
+    try_again(is_lost & np.isfinite(periods), x0, 0.5)
+    try_again(on_seam(end, bounds, periods), end.x, 1)
+    return outcome
+
+
+def on_seam(end: Solution, bounds: Bounds, periods: np.ndarray) -> Numeric:
+    """The angles that a bound holds, though the circle goes on at the other bound."""
+    return end.held & (bounds.lower < bounds.upper) & np.isfinite(periods)
+
+
+def _examined(
+    executor: Executor,
+    fits: np.ndarray,
+    x0: np.ndarray,
+    bounds: Bounds,
+    options: SolverOptions,
+    keep_basis: bool,
+) -> Outcome:
     if not x0.size:
         end = evaluated(executor.values(fits, x0), x0)
         return Outcome(end, end.basis)
@@ -97,7 +133,7 @@ def finish(
     units: Numeric | None,
     failed: Numeric | None,
 ) -> Outcome:
-    """Back to the units of W, with the model's own checks applied and each width's sign restored.
+    """Back to the units of W, with the model's own checks applied and its symmetries undone.
 
     `failed` is the `Cause` of each fit's failed check, or zero.
     """
@@ -113,11 +149,14 @@ def finish(
         # NEGATIVE is reported only at the top of W, so that a profile can use its height.
         applies = xp.where(failed == Cause.NEGATIVE.value, end.at_top, xp.isfinite(end.loglik))
         end = with_failure(end, (failed > 0) & applies, Status.STALLED, failed)
-    if not likelihood.has_even:
+    even, _, periods = likelihood.symmetries
+    if periods is not None:
+        end = end._replace(x=_unwound(end, x0, bounds, periods))
+    if even is None:
         return Outcome(end, basis)
 
     # A parameter whose sign W ignores, such as a width, gets the sign that it started with.
-    flipped = likelihood.even & (xp.sign(end.x) * xp.sign(x0) < 0)
+    flipped = even & (xp.sign(end.x) * xp.sign(x0) < 0)
     if xp is np and not flipped.any():
         return Outcome(end, basis)
     flipped &= (bounds.lower < -end.x) & (-end.x < bounds.upper) & ~end.held
@@ -135,6 +174,16 @@ def with_failure(end: Solution, failed: Numeric, status: Status, cause: Numeric)
         cause=xp.where(failed, cause, end.cause),
         covariance=xp.where(pairs(failed[:, None]), np.nan, end.covariance),
     )
+
+
+def _unwound(end: Solution, x0: Numeric, bounds: Bounds, periods: np.ndarray) -> Numeric:
+    """Each angle on the turn that is nearest to its start, if the bounds allow."""
+    xp, lengths = (
+        array_module(end.x),
+        np.where(np.isfinite(periods), periods, 0).astype(end.x.dtype),
+    )
+    x = end.x - xp.round((end.x - x0) / periods.astype(end.x.dtype)) * lengths
+    return xp.where((bounds.lower < x) & (x < bounds.upper) & ~end.held, x, end.x)
 
 
 def _mirrored(outcome: Outcome, flipped: Numeric) -> Outcome:

@@ -26,7 +26,7 @@ class Executor(abc.ABC):
         self, likelihood: Likelihood, dtype: np.dtype, units: np.ndarray | None, progress: Progress
     ) -> None:
         self.likelihood, self.dtype, self.size = likelihood, dtype, likelihood.layout.size
-        self.units, self.progress = units, progress
+        self.units, self.progress, self.poles = units, progress, likelihood.symmetries.poles
 
     @abc.abstractmethod
     def run(self, kernel: Kernel, fits: np.ndarray, requests: np.ndarray) -> np.ndarray:
@@ -92,7 +92,7 @@ class Executor(abc.ABC):
             exact = ascent.needs_hessian(state, options)
             value, score, curvature = self._expand(fits[live], state.step.target.T, exact, basis)
             trial = QuadraticModel(value, score.T.copy(), curvature.transpose(1, 2, 0).copy())
-            state = ascent.step(state, trial, options)
+            state = ascent.step(state, trial, options, self.poles)
             running = state.status == ascent.RUNNING
             self.progress.step(int(np.count_nonzero(~running)), state.model.value[0])
             if running.all():

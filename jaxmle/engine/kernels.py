@@ -174,7 +174,7 @@ def ascend(data: Data, requests: Array) -> Array:
         trial: QuadraticModel = across(evaluate, state.step.target, exact)
         if data.plan.likelihood.weighted:
             trial = QuadraticModel(*(part / unit[0] for part in trial))
-        return ascent.step(state, trial, options, deferrable)
+        return ascent.step(state, trial, options, data.plan.likelihood.symmetries.poles, deferrable)
 
     def unfinished(state: ascent.State) -> Array:
         share = jnp.clip(state.steps.max().astype(x0.dtype) / STRAGGLER_STEPS, 0, MOST_STRAGGLERS)

@@ -156,10 +156,18 @@ def _maximise(
         fits = np.arange(len(rows))
         return outcome_rows(driver.maximise_lanes(executor, fits, x0, Bounds(*ends), options, True))
 
+    def needs_more(end: Solution, rows: Array) -> Array:
+        periods, bounds = (
+            executables.likelihood.symmetries.periods,
+            Bounds(*jnp.split(rows, 3, 1)[1:]),
+        )
+        seam = False if periods is None else driver.on_seam(end, bounds, periods).any(axis=1)
+        return is_doubtful(end, options) | seam
+
     def solved(inputs: Inputs, rows: Array, quick: Array | bool) -> Array:
         def shortcut(answer: Array) -> tuple[Array, Array]:
             end = from_rows(answer, size)
-            return quick | ~is_doubtful(end, options).any(), outcome_rows(Outcome(end, end.basis))
+            return quick | ~needs_more(end, rows).any(), outcome_rows(Outcome(end, end.basis))
 
         block = _Block(executables, per_fit, inputs, width)
         x0, lower, upper = jnp.split(rows, 3, axis=1)
@@ -184,7 +192,7 @@ def _maximise(
         # A start of NaN ends a spare lane at once.
         some = rows.at[index].get(mode="fill", fill_value=np.nan)
         found = solved(lane_inputs(inputs, per_fit, jnp.minimum(index, count - 1)), some, quick)
-        again = quick & is_doubtful(outcome_of(found, size).solution, options)
+        again = quick & needs_more(outcome_of(found, size).solution, some)
         results = results.at[index].set(found, mode="drop")
         return number + 1, results, pending.at[index].set(again, mode="drop")
 

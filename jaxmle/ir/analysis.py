@@ -119,33 +119,6 @@ def indexed_lengths(program: Program, variable: int) -> list[int]:
 _PASSING_INDICES = ("broadcast_in_dim", "convert_element_type", "reshape", "select_n")
 
 
-def is_even(program: Program, source: int, outputs: Collection[int]) -> bool:
-    """Whether the outputs provably ignore the sign of the source, as they do a width's."""
-    odd, mixed = {source}, set[int]()
-    for op in program.ops:
-        signs = [v in odd for v in op.inputs]
-        if not mixed.isdisjoint(op.inputs):
-            mixed.update(op.outputs)
-        elif any(signs):
-            result = _is_odd(program, op, signs)
-            if result is not False:
-                (odd if result else mixed).update(op.outputs)
-    return odd.isdisjoint(outputs) and mixed.isdisjoint(outputs)
-
-
-def _is_odd(program: Program, op: Op, signs: list[bool]) -> bool | None:
-    """Whether the result is odd or even, given some odd argument; None if it is neither."""
-    if op.name in ("mul", "div"):
-        return sum(signs) == 1
-    if op.name in ("abs", "square", "cos", "cosh"):
-        return False
-    if op.name == "integer_pow":
-        return op.params["y"] % 2 == 1
-    if op.name == "pow" and program.literals.get(op.inputs[1], 1) % 2 == 0:
-        return False
-    return True if op.name in LINEAR and all(signs) else None
-
-
 def may_skip_missing(program: Program, source: int) -> bool:
     """Whether the model might be leaving out the NaNs of an input on purpose."""
     reached = program.downstream([source])

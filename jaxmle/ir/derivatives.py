@@ -48,10 +48,17 @@ def exact_expansion(
 
 def gradient(function: Function, x: Array, forward: bool = False) -> Array:
     preferred, other = (jax.jacfwd, jax.grad) if forward else (jax.grad, jax.jacfwd)
-    try:
+    with contextlib.suppress(*UNSUPPORTED):
         return preferred(function)(x)
-    except UNSUPPORTED:
+    try:
         return other(function)(x)
+    except UNSUPPORTED as error:
+        raise ValueError(
+            "The model passes a parameter to a function that JAX cannot differentiate: "
+            f"{str(error).splitlines()[0].rstrip('.')}. If that is a cdf, take it from "
+            "jaxmle.distributions, whose cdfs have every derivative. Otherwise put the parameter "
+            "in `fixed`, or give the function a rule with jax.custom_jvp."
+        ) from error
 
 
 def jacobian(function: Callable[[Array], Tree], x: Array) -> Tree:

@@ -118,9 +118,18 @@ class Builder:
         self.program.inputs.append(self.new_variable(kind))
         return self.program.inputs[-1]
 
-    def apply(self, function: Callable[..., Any], inputs: Sequence[int]) -> list[int]:
-        """Append a function of some variables."""
-        return self.inline(jax.make_jaxpr(function)(*self.program.shapes(inputs)), inputs, False)
+    def append(self, op: Op) -> None:
+        self.program.ops.append(op)
+        self.program.producers.update(dict.fromkeys(op.outputs, op))
+
+    def apply(
+        self, function: Callable[..., Any], inputs: Sequence[int], cached: bool = False
+    ) -> list[int]:
+        """Append a function of some variables. If it is `cached`, it is traced only once."""
+        types = self.program.types
+        shapes = tuple((types[v].shape, types[v].dtype) for v in inputs)
+        trace = _traced if cached else _traced.__wrapped__
+        return self.inline(trace(function, shapes, jax.enable_x64.value), inputs, rewrite=False)
 
     def inline(
         self, closed: core.ClosedJaxpr, inputs: Sequence[int], rewrite: bool = True
@@ -159,13 +168,10 @@ class Builder:
             return op.inputs
         op = op._replace(outputs=tuple(map(self.new_variable, kinds)))
         if rewrite and self.rewrite and (replacement := self.rewrite(program, op)):
-            function, inputs = replacement
-            shapes = tuple((types[v].shape, types[v].dtype) for v in inputs)
-            (result,) = self.inline(_traced(function, shapes, jax.enable_x64.value), inputs, False)
+            (result,) = self.apply(*replacement, cached=True)
             program.replaced[result] = op._replace(outputs=(result,))
             return [result]
-        program.ops.append(op)
-        program.producers.update(dict.fromkeys(op.outputs, op))
+        self.append(op)
         return op.outputs
 
 

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxmle.distributions import Distribution, Poisson
-from jaxmle.ir import analysis
+from jaxmle.ir import analysis, symmetry
 from jaxmle.ir.operations import FACTORISING, uses
 from jaxmle.model.binding import CLUSTERS, FACTORS, FREQUENCIES, WEIGHTS
 from jaxmle.model.parameters import Layout
@@ -14,6 +15,17 @@ from jaxmle.model.structure import Structure
 from jaxmle.model.terms import Term
 from jaxmle.model.tracing import Form, TracedModel
 from jaxmle.solver.arrays import Numeric, array_module
+
+
+MOST_ELEMENTS = 32  # of a parameter array, for each to be examined for its symmetries
+
+
+class Symmetries(NamedTuple):
+    """For each free scalar. A field is None if it applies to none."""
+
+    even: np.ndarray | None  # whether W ignores its sign
+    poles: np.ndarray | None  # whether W may have a pole where it is zero
+    periods: np.ndarray | None  # infinite unless it is an angle
 
 
 class Likelihood:
@@ -103,17 +115,23 @@ class Likelihood:
         return any(uses(op, ["conv_general_dilated"]) for op in self.traced.program.ops)
 
     @functools.cached_property
-    def even(self) -> np.ndarray:
-        """The free scalars whose sign W ignores."""
-        program, flags = self.traced.program, np.zeros(self.layout.size, bool)
-        for variable, (slot, _, span) in zip(program.inputs, self.layout.spans(), strict=False):
-            flags[span] = slot.shape == () and analysis.is_even(program, variable, self.rows)
-        return flags
-
-    @functools.cached_property
-    def has_even(self) -> bool:
-        """Whether W ignores the sign of any free scalar."""
-        return bool(self.even.any())
+    def symmetries(self) -> Symmetries:
+        program, size = self.program, self.layout.size
+        even, poles, periods = np.zeros(size, bool), np.zeros(size, bool), np.full(size, np.inf)
+        for source, (_, free, span) in zip(program.inputs, self.layout.spans(), strict=False):
+            # The elements of a long array are not told apart, which would take too long.
+            for i, position in enumerate(free if len(free) <= MOST_ELEMENTS else [], span.start):
+                holders, ops = symmetry.element(program, source, position)
+                even[i] = symmetry.is_even(program, holders, ops, self.rows)
+                poles[i] = symmetry.may_have_pole(holders, ops)
+                periods[i] = symmetry.period(program, holders, ops, self.rows)
+            if len(free) > MOST_ELEMENTS:
+                poles[span] = symmetry.may_have_pole({source}, program.ops)
+        return Symmetries(
+            even if even.any() else None,
+            poles if poles.any() else None,
+            periods if np.isfinite(periods).any() else None,
+        )
 
     @functools.cached_property
     def must_be_complete(self) -> list[int]:

@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
 from jaxmle.ir import compat, derivatives, rowwise
+from jaxmle.ir.constant_rows import stop_constant_derivatives
 from jaxmle.ir.fingerprint import fingerprint
 from jaxmle.ir.program import Builder, Program
 from jaxmle.ir.rewrites import rewrite
@@ -98,6 +99,7 @@ def trace(
     program = builder.program
     with lenient_promotion():
         terms = _inlined(builder, closed, returned)
+        stop_constant_derivatives(builder, program.inputs[:count])
         labelled = {slot.label: v for slot, v in zip(slots, program.inputs, strict=False)}
         terms = weighted(builder, terms, labelled)
     # Equal log-densities mean equal distributions, whatever functions their families hold.

@@ -25,11 +25,12 @@ RUNNING, DEFERRED = -1, -2  # the statuses of a lane that has not finished
 NOT_FINITE_RATIO = -2.0  # the reduction ratio of a trial whose value or derivatives are not finite
 ACCEPTED_RATIO = 1e-4  # any real gain is worth keeping
 NEAR_GAIN = 20.0  # after a Newton step that predicts less, the Hessian is safe and converges faster
+MOST_SHRINKAGE = 30  # of a coordinate in one step, on its way to a possible pole
 MOST_IDLE_STEPS = 5  # in a row that gain nothing: by then the radius has shrunk 400-fold
 
-# An ascent that has gained less than SLOW_GAIN in about MEMORY steps is creeping along an edge or
+# An ascent that has gained only a `SLOW_GAIN` in about MEMORY steps is creeping along an edge or
 # towards a limit. The examination deals with that in far fewer steps.
-MEMORY, SLOW_GAIN = 16, 1e-3
+MEMORY = 16
 
 
 class State(NamedTuple):
@@ -78,10 +79,15 @@ def needs_hessian(state: State, options: SolverOptions) -> Numeric:
 
 
 def step(
-    state: State, trial: QuadraticModel, options: SolverOptions, deferrable: Numeric = 0
+    state: State,
+    trial: QuadraticModel,
+    options: SolverOptions,
+    poles: np.ndarray | None = None,
+    deferrable: Numeric = 0,
 ) -> State:
     """Accept or reject the `trial` at `state.step.target`, propose the next, and test for the end.
 
+    `poles` flags the coordinates at whose zero the function may have one.
     Up to `deferrable` lanes that would hold up the others get the status DEFERRED.
     """
     xp, pinned = array_module(state.x), state.bounds.lower == state.bounds.upper
@@ -101,7 +107,8 @@ def step(
     unit = _unit(size, curvatures, options.scaling)
     finite = ~first | (ratio != NOT_FINITE_RATIO)
     idle = ~(running & finite)
-    proposal, deferred = propose(x, model, unit, radius, state.bounds, idle, deferrable)
+    bounds = state.bounds if poles is None else _short_of_poles(x, model, size, state.bounds, poles)
+    proposal, deferred = propose(x, model, unit, radius, bounds, idle, deferrable)
 
     moved = state._replace(
         x=x, model=model, exact=exact, step=select(running, proposal, state.step), size=size,
@@ -141,6 +148,24 @@ def _mask_fixed(model: QuadraticModel, pinned: Numeric) -> QuadraticModel:
         value,
         xp.where(pinned & ~xp.isfinite(score), 0, score),
         xp.where(~outer(~pinned) & ~xp.isfinite(curvature), 0, curvature),
+    )
+
+
+def _short_of_poles(
+    x: Numeric, model: QuadraticModel, size: Numeric, bounds: Bounds, poles: np.ndarray
+) -> Bounds:
+    """Bounds for one step, which let a coordinate approach zero but not leap over it.
+
+    Near a pole, W changes by at least about 1 whenever the coordinate is halved. So it may cross
+    once it has shrunk a good deal and that is no longer so, as the λ of Box and Cox must.
+    """
+    xp = array_module(x)
+    change = abs(x * model.score) + abs(x * x * diagonal(model.curvature))
+    guarded = poles[:, None] & ~((change < 0.25) & (abs(x) < size / 20))
+    nearest = x / MOST_SHRINKAGE
+    return Bounds(
+        xp.where(guarded & (x > 0), xp.maximum(bounds.lower, nearest), bounds.lower),
+        xp.where(guarded & (x < 0), xp.minimum(bounds.upper, nearest), bounds.upper),
     )
 
 
@@ -229,13 +254,18 @@ def _test_convergence(
     stationary = state.exact & pending.newton & (steady | (decrement < options.decrement))
     # The sum of the variance inflation factors says how many digits the inverse has lost.
     inflation = total(xp.where(pending.held, 0, variance * diagonal(state.model.curvature)))
+    # A bound that hardly pushes back may only be where a ridge leaves the allowed range.
+    on_bound = pending.held & (state.bounds.lower < state.bounds.upper)
+    weakly_held = on_bound & tolerances.is_level(state.model.score, diagonal(state.model.curvature))
+    # The gains on the way give the scale of W. A curvature far below that scale is a plateau's.
+    best_gain = xp.minimum(xp.maximum(before.best_gain, pending.gain), 1)
+    on_plateau = (state.x0 != 0) & tolerances.is_vague(state.size, variance * best_gain)
     trusted = (
-        (inflation < len(variance) * eps**-0.5)
+        (inflation < len(variance) * tolerances.most_inflation(variance))
         & (resolution < tolerances.COARSEST_RESOLUTION)
-        & ~tolerances.diverged(state.x, state.x0, variance).any(axis=0)
+        & ~(tolerances.diverged(state.x, state.x0, variance) | weakly_held | on_plateau).any(axis=0)
     )
 
-    best_gain = xp.minimum(xp.maximum(before.best_gain, pending.gain), 1)
     negligible = pending.gain <= eps**0.7 * best_gain + resolution**2
     accelerating = (ratio > 0.75) & (state.radius > before.radius)
     # Where the curvature is singular to rounding, it is rounding that limits each step.
@@ -243,11 +273,19 @@ def _test_convergence(
     idle_steps = xp.where(negligible | singular, before.idle_steps + (singular | ~accelerating), 0)
     gain = xp.where(accepted, state.model.value - before.model.value, 0)
     recent_gain = (1 - 1 / MEMORY) * before.recent_gain + xp.minimum(gain, best_gain)
-    creeping = (state.steps > 2 * MEMORY) & (recent_gain < SLOW_GAIN * best_gain) & ~pending.newton
+    creeping = (
+        (state.steps > 2 * MEMORY)
+        & (recent_gain < tolerances.SLOW_GAIN * best_gain)
+        & ~pending.newton
+    )
+    running_away = tolerances.is_running_away(state.x, state.x0, variance * best_gain).any(axis=0)
+    creeping |= running_away & accepted & (pending.gain < tolerances.SLOW_GAIN * best_gain) & ~small
     overflowing = tolerances.near_overflow(state.x, state.x0).any(axis=0)
     stuck = (idle_steps >= MOST_IDLE_STEPS) | ~(state.radius > 0) | overflowing | creeping
 
     status = xp.where(stationary | stuck, np.int32(Status.STALLED), np.int32(RUNNING))
     status = xp.where(state.steps >= options.max_steps, Status.MAX_STEPS.value, status)
     status = xp.where(stationary & trusted, Status.CONVERGED.value, status)
-    return state._replace(status=status, best_gain=best_gain, idle_steps=idle_steps, recent_gain=recent_gain)
+    return state._replace(
+        status=status, best_gain=best_gain, idle_steps=idle_steps, recent_gain=recent_gain
+    )

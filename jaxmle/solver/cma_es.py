@@ -12,6 +12,7 @@ import numpy as np
 from jaxmle.solver import tolerances
 from jaxmle.solver.records import Lanes
 
+PATIENCE = 30  # generations between tests of progress
 DRAWS = 1021  # a prime, so that successive generations take different windows of the table
 
 
@@ -28,6 +29,7 @@ def search(lanes: Lanes, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
     widths = np.where(lanes.bounds.lower < lanes.bounds.upper, widths, 0)[:, None]
     best, best_value = x.copy(), np.full(len(x), -np.inf)
     live, mean, root = np.arange(len(x)), x.astype(float), widths * eye
+    scales, earlier = np.where(widths > 0, widths, 1).mT, np.full((len(x), 2), np.nan)
     for generation in range(200 + 100 * min(size, 20)):
         draws = table[generation * half % DRAWS :][:half]
         draws = np.concatenate([draws, -draws])
@@ -53,6 +55,14 @@ def search(lanes: Lanes, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
             sizes = np.where(np.isfinite(top - last), np.minimum(top - last, 1), 1)
         level = top - last <= 16 * eps * np.maximum(abs(best_value[live]), sizes[live])
         going = ~level & ~np.all(abs(root).max(axis=2) <= eps * abs(mean), axis=1)
+        # A population that neither contracts nor gains is following a runaway, not a crease.
+        if generation % PATIENCE == 0:
+            progress = np.column_stack(
+                [best_value[live], np.linalg.norm(root / scales[live], axis=(1, 2))]
+            )
+            gain, spread = progress[:, 0] - earlier[live, 0], progress[:, 1] / earlier[live, 1]
+            going &= ~((gain < tolerances.SLOW_GAIN * sizes[live]) & (spread > 0.5))
+            earlier[live] = progress
         if not going.any():
             break
         if not going.all():

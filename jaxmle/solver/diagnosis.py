@@ -31,7 +31,9 @@ def diagnose(lanes: Lanes, end: Solution, point: Polished, rays: Survey) -> Solu
     coarse = ~held & (np.sqrt(squares) > tolerances.COARSEST_RESOLUTION / held.shape[1])
     pole = _towards_pole(point, lanes.x0, unresolved, coarse)
 
-    flat_axes = ~point.identified & (point.lengths > 0)
+    # Beside a sheer fall, the curvature is that of a plateau, and gives no error that means much.
+    on_plateau = np.any(rays.sheer[:, :, None] & (abs(point.axes) > 0.1), axis=1)
+    flat_axes = (~point.identified | on_plateau) & (point.lengths > 0)
     weights = tolerances.generic_weights(held.shape[1], score.dtype)
     # One flat direction that involves every coordinate that any of them does.
     flat = _denoised(point.unit * np.matvec(point.axes, flat_axes * weights), point)
@@ -42,12 +44,14 @@ def diagnose(lanes: Lanes, end: Solution, point: Polished, rays: Survey) -> Solu
     of_identified = np.where(pairs(flat == 0), point.covariance, np.nan)
     runaway, spent = _denoised(rays.runaway, point), end.status == Status.MAX_STEPS
 
+    of_rest = _beside_runaway(point, rays, runaway)
+
     findings = [
         _Finding(~np.isfinite(value), Status.NOT_FINITE),
         _Finding(broken.any(axis=1), Status.NOT_FINITE, Cause.DERIVATIVE, broken),
         _Finding(pole.any(axis=1), Status.NO_MAXIMUM, Cause.POLE, pole),
         _Finding(unresolved, Status.STALLED, Cause.PRECISION, coarse),
-        _Finding(rays.runaway.any(axis=1), Status.NO_MAXIMUM, direction=runaway),
+        _Finding(rays.runaway.any(axis=1), Status.NO_MAXIMUM, Cause.PLAIN, runaway, of_rest),
         _Finding(maximum & bounded, Status.AT_BOUND, covariance=point.covariance),
         _Finding(maximum, Status.CONVERGED, covariance=point.covariance),
         _Finding(rays.edge.any(axis=1), Status.NOT_SMOOTH, Cause.EDGE, rays.rough, of_smooth),
@@ -82,13 +86,30 @@ def _towards_pole(
     climbing = ~point.held & (diagonals(curvature) < 1e-6 * score**2) & (abs(score * x) > 0.01)
     at_limit = climbing & (unresolved | (abs(score) * tolerances.spacing(x, x0) > 1e3))
     overflowing = tolerances.near_overflow(x, x0) & (score * x > 0.01)
-    # Or it has shrunk by more digits than a number has.
-    collapsed = unresolved & coarse & (abs(x) < tolerances.epsilon(x) * abs(x0))
+    # Or it has changed by half the digits that a number has, and still climbs, while it squeezes
+    # the error of another coordinate down to nothing.
+    decades = np.log(abs(x) / tolerances.magnitude(x0, x0)) / -np.log(tolerances.epsilon(x))
+    squeezing = unresolved & ~coarse & (abs(decades) > 0.5) & (score * x * np.sign(decades) > 0.1)
     return np.where(
         np.any(at_limit | overflowing, axis=1, keepdims=True),
         np.sign(score) * (climbing | overflowing),
-        -np.sign(x0) * collapsed,
+        np.sign(score) * (squeezing & ~point.held),
     )
+
+
+def _beside_runaway(point: Polished, rays: Survey, runaway: np.ndarray) -> np.ndarray:
+    """The covariance of the coordinates that have a proper maximum while others run away.
+
+    Holding the runaway's leading coordinate stops it, and leaves all other directions free.
+    """
+    scaled = np.where(point.held, 0, abs(runaway) / point.unit)
+    leading = np.arange(scaled.shape[1]) == scaled.argmax(axis=1, keepdims=True)
+    stopped = leading | ~rays.parabolic | rays.sheer
+    inverse, definite = inverse_of(point.model.curvature, point.held | stopped)
+    resolved = diagonals(inverse) < tolerances.most_inflation(runaway) * point.unit**2
+    stationary = np.all(stopped | (abs(point.model.score) * point.unit < 0.1), axis=1)
+    proper = ~stopped & (runaway == 0) & resolved & (definite & stationary)[:, None]
+    return np.where(pairs(proper | point.held), inverse, np.nan)
 
 
 def _denoised(direction: np.ndarray, point: Polished) -> np.ndarray:

@@ -11,7 +11,7 @@ from jaxmle.solver import cma_es, tolerances
 from jaxmle.solver.arrays import Numeric, diagonals, put, take
 from jaxmle.solver.diagnosis import diagnose
 from jaxmle.solver.polish import Polished, polish
-from jaxmle.solver.rays import Survey, survey
+from jaxmle.solver.rays import Survey, shrink, survey
 from jaxmle.solver.records import Lanes, SolverOptions
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Cause, Status
@@ -20,6 +20,7 @@ from jaxmle.solver.tolerances import SAME_HEIGHT, STEPS_PER_ASCENT
 # Each attempt's first radius, its scaling, and whether it keeps to the Hessian. They fail on
 # different problems. The second sets out from beside the first one's end, to break a symmetry.
 ATTEMPTS = np.array([(0.5, 0.25, 0), (0.5, 0.25, 0), (0.25, 0.25, 1), (0.1, 0, 0), (1, 0.75, 1)])
+RUNAWAY_GAIN = 2 * tolerances.SLOW_GAIN  # what a runaway may have left to gain when it is stopped
 MOST_RESUMPTIONS = 4  # of one attempt, from a higher point that the examination found
 
 
@@ -74,7 +75,8 @@ def maximise(lanes: Lanes, end: Solution, options: SolverOptions) -> Outcome:
 def _ascend_again(lanes: Lanes, progress: _Progress, options: SolverOptions) -> Solution:
     start = progress.start
     if len(rows := np.flatnonzero(progress.widths.any(axis=1))):
-        start[rows] = cma_es.search(lanes.take(rows), start[rows], progress.widths[rows])
+        some = lanes.take(rows).on_side_of(start[rows])
+        start[rows] = cma_es.search(some, start[rows], progress.widths[rows])
     radius, scaling, exact = ATTEMPTS[progress.attempt].T
     options = options._replace(
         max_steps=np.minimum(options.max_steps - progress.steps, STEPS_PER_ASCENT),
@@ -100,17 +102,37 @@ def _examine(lanes: Lanes, end: Solution, budget: np.ndarray) -> _Examination:
     solution = _snapped_to_bounds(lanes, diagnose(lanes, end, point, rays))
     status, cause, value = solution.status, solution.cause, solution.loglik
     clearly_above = value + SAME_HEIGHT + 4 * tolerances.noise(value, point.resolution)
+    clearly_above += np.where(status == Status.NO_MAXIMUM, RUNAWAY_GAIN, 0)
     higher = rays.best_value > np.where(np.isfinite(value), clearly_above, -np.inf)
     stuck = (status == Status.NOT_SMOOTH) | ((status == Status.STALLED) & (cause == Cause.PLAIN))
     examined = _Examination(
         outcome=Outcome(solution, point.basis),
         overtaken=higher & (cause != Cause.POLE) & (status != Status.MAX_STEPS),
         highest=np.where(higher[:, None], rays.best, point.x),
-        beside=_beside(lanes, point, rays),
+        beside=_beside(lanes.on_side_of(point.x), point, rays),
         widths=np.where(stuck[:, None], rays.widths, 0),
     )
+    _follow_collapse(lanes, examined)
     put(found, rows, examined)
     return found
+
+
+def _follow_collapse(lanes: Lanes, found: _Examination) -> None:
+    """A coordinate that has shrunk by more digits than a number has was taken to be zero.
+
+    Either the function has a pole there, or its maximum is just that small. In that case the
+    ascent resumes, and takes its scale from the new start.
+    """
+    end = found.outcome.solution
+    collapsed = abs(end.x) < tolerances.epsilon(end.x) * abs(lanes.x0)
+    collapsed &= np.isin(end.cause, [Cause.PRECISION, Cause.POLE])[:, None] & (end.direction != 0)
+    if not len(rows := np.flatnonzero(collapsed.any(axis=1))):
+        return
+    found.highest[rows], rising = shrink(lanes.take(rows), end.x[rows], collapsed[rows])
+    found.overtaken[rows], poles = ~rising, rows[rising]
+    end.status[rows], end.cause[rows] = Status.STALLED, Cause.PRECISION
+    end.status[poles], end.cause[poles] = Status.NO_MAXIMUM, Cause.POLE
+    end.direction[poles] = (-np.sign(lanes.x0) * collapsed)[poles]
 
 
 def _snapped_to_bounds(lanes: Lanes, end: Solution) -> Solution:
@@ -127,7 +149,7 @@ def _snapped_to_bounds(lanes: Lanes, end: Solution) -> Solution:
 def _beside(lanes: Lanes, point: Polished, rays: Survey) -> np.ndarray:
     weights = tolerances.generic_weights(point.x.shape[1], point.x.dtype)
     shift = rays.widths * np.matvec(point.axes, ~point.identified * weights)
-    blocked = abs(shift) > lanes.bounds.room(point.x, shift)
+    blocked = abs(shift) >= lanes.bounds.room(point.x, shift)
     return lanes.clip(point.x + np.where(blocked, -shift, shift))
 
 
@@ -138,19 +160,24 @@ def _plan(
     new, old = found.outcome.solution, before.best.solution
     first = (before.attempt == 0) & (before.resumptions == 0)
     margin = SAME_HEIGHT + 64 * tolerances.epsilon(x0) * abs(old.loglik)
+    margin += np.where(old.status == Status.NO_MAXIMUM, RUNAWAY_GAIN, 0)
     gained = first | (new.loglik > old.loglik + margin) | ~np.isfinite(old.loglik)
 
     # A search by values is repeated until it gains nothing: its population can shrink too soon.
     searched = before.widths.any(axis=1)
-    search_next = found.widths.any(axis=1) & (~searched | gained)
+    # Another attempt that ends just below a known kink or edge would only find that again.
+    known = (old.status == Status.NOT_SMOOTH) & (new.loglik > old.loglik - 0.1)
+    search_next = found.widths.any(axis=1) & (gained | ~(searched | known))
     resume = (found.overtaken | search_next) & (before.resumptions < MOST_RESUMPTIONS)
     # A point that has a higher one in sight is no maximum of any kind.
     refuted = found.overtaken & (new.ok | (~resume & (new.status <= Status.NOT_IDENTIFIED)))
     new.status[refuted], new.covariance[refuted] = Status.STALLED, np.nan
 
     # Of two equal heights, a maximum is the better account; so is the later of one attempt.
+    # But on the plateau of a runaway, rounding alone makes maxima.
     level = new.loglik >= old.loglik - margin
     preferred = new.ok | (searched & (new.status == Status.NOT_SMOOTH))
+    preferred &= old.status != Status.NO_MAXIMUM
     # Following a runaway ends in overflow, which says less than the runaway did.
     overflowed = (old.status == Status.NO_MAXIMUM) & (new.status > Status.NO_MAXIMUM)
     better = (gained & ~overflowed) | (level & preferred)

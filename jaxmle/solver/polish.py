@@ -51,6 +51,7 @@ def polish(lanes: Lanes, end: Solution, budget: np.ndarray) -> Polished:
     # Where derivatives fail on the bound itself, the ascent can only creep up to it.
     room, pull = lanes.bounds.room(end.x, end.score), abs(end.score)
     held = end.held | ((pull * room < 1e-8) & (pull > curvatures * room))
+    held &= ~(free & end.held & tolerances.is_level(end.score, curvatures))
     known = (curvatures > 0) & (curvatures < np.inf)
     unit = np.where(known, curvatures**-0.5, tolerances.magnitude(end.x, lanes.x0))
     unit = np.where(held, 0, unit)
@@ -61,14 +62,15 @@ def polish(lanes: Lanes, end: Solution, budget: np.ndarray) -> Polished:
     eye, eps = np.eye(unit.shape[1], dtype=unit.dtype), tolerances.epsilon(unit)
 
     # Off a curved ridge, the flat direction shows a curvature in proportion to the distance
-    # from the ridge. A true curvature does not notice so small a displacement.
+    # from the ridge, and on it one that is rounding noise. A true curvature does not notice so
+    # small a displacement.
     distance = np.clip(100 * np.fmax(state.decrement, resolution), 1e4 * eps, 0.03)
     shift = distance[:, None] * unit * tolerances.generic_weights(len(eye), unit.dtype)
     here = lanes.expand_along(state.x, basis)
-    nearby = lanes.expand_along(lanes.clip(state.x + shift), basis)
-    identified = np.all(
-        [abs(diagonals(model.curvature) - 1) < CURVATURE_SLACK for model in (here, nearby)], axis=0
-    )
+    identified = abs(diagonals(here.curvature) - 1) < CURVATURE_SLACK
+    for side in (1, -1):
+        nearby = lanes.expand_along(lanes.clip(state.x + side * shift), basis)
+        identified &= abs(diagonals(nearby.curvature - here.curvature)) < CURVATURE_SLACK / 10
 
     # Along a basis, one overflow spreads to every coordinate. The ascent may have kept them apart.
     value, score, curvature = lanes.expand_along(state.x, eye * free[:, None])
@@ -141,7 +143,10 @@ def _iterate(
         setbacks[live] += ~accept | stagnant
         steps[live] = number
 
-        arrived = accept & settled & (new.decrement <= floor[live])
+        variance = np.sum(_basis(unit[live], new) ** 2, axis=2)
+        running_away = tolerances.is_running_away(x, some.x0, variance).any(axis=1)
+        running_away &= new.decrement**2 < tolerances.SLOW_GAIN
+        arrived = accept & ((settled & (new.decrement <= floor[live])) | running_away)
         failed = (setbacks[live] >= MOST_SETBACKS) | ((number == 0) & ~finite)
         live = live[~arrived & ~failed & (number < budget[live])]
         if not len(live):
@@ -163,7 +168,11 @@ def _refined(
     basis = old.axes * old.lengths[:, None] @ vectors * stretch[:, None]
     norms = np.linalg.norm(basis, axis=1)
     usable = finite[:, None] & (abs(eigenvalues) > 100 * noise) & (norms < longest)
-    score = np.where(usable, stretch * np.vecmat(model.score, vectors), 0)
+    score = stretch * np.vecmat(model.score, vectors)
+    # A long move that would gain nothing is along a ridge, and would only lead off it again.
+    moves = abs(unit[:, :, None] * basis * score[:, None]) / tolerances.magnitude(x, x)[:, :, None]
+    pointless = (norms > 1e3) & (abs(score) < eps**0.25) & (moves.max(axis=1) > 0.1)
+    score = np.where(usable & ~pointless, score, 0)
 
     free = (unit > 0)[:, :, None]
     capped = np.where(free, basis, 0) * np.minimum(1, longest / norms)[:, None]

@@ -27,11 +27,15 @@ class Survey(NamedTuple):
     rough: np.ndarray  # the coordinates along which it is no parabola, however close one looks
     edge: np.ndarray  # the rough coordinates beside which it is not finite
     widths: np.ndarray  # how far each coordinate can go before it falls by a half
+    sheer: np.ndarray  # the coordinates along which it falls far sooner than its curvature implies
+    parabolic: np.ndarray  # the coordinates whose curvature gives about that width
 
 
 def survey(lanes: Lanes, point: Polished) -> Survey:
     x, value = point.x, point.model.value
-    size, coordinates = tolerances.magnitude(x, lanes.x0), _suspect_coordinates(point)
+    # A coordinate that started at zero may have moved only by rounding, which gives no scale.
+    least = np.where(lanes.x0 == 0, np.minimum(point.unit, 1), lanes.x0)
+    size, coordinates = tolerances.magnitude(x, least), _suspect_coordinates(point)
     rows, count = np.arange(len(x))[:, None], coordinates.shape[1]
     directions, errors = _directions(point, lanes.x0, coordinates)
 
@@ -55,18 +59,28 @@ def survey(lanes: Lanes, point: Polished) -> Survey:
     gentle = np.any(inside & (drops < 0.5), axis=2)
     widths = point.unit.copy()
     widths[rows, coordinates] = np.where(gentle, distances, nearest).max(axis=2)[:, :count]
-    # The way back from a diverged coordinate can step over all of the fall, and out of the
-    # function's domain. That counts as a fall too.
-    fell = np.isnan(drops).any(axis=3)
-    fell[:, :count] &= tolerances.diverged(x, lanes.x0, point.unit**2)[rows, coordinates, None]
-    fell[:, count:] = False
+    # The way back along a coordinate that has grown by many decades can step over all of the fall,
+    # so it is also walked on a logarithmic scale.
+    fell = np.zeros(drops.shape[:3], bool)
+    fell[:, :count] = _falls_towards_start(lanes, point, coordinates, noise)
+    ratio = widths / point.unit
+    sheer = (
+        inside
+        & (drops > 0.5)
+        & (drops < np.inf)
+        & (distances < 1e-3 * errors[..., None])[:, :, None]
+    )
 
     def by_coordinate(flags: np.ndarray) -> np.ndarray:
         spread = np.zeros(x.shape, bool)
         spread[rows, coordinates] = flags
         return spread & ~point.held
 
-    heights = np.where(np.isfinite(values), values, -np.inf).reshape(len(x), -1)
+    # Far out, W is uncertain by the spacing of the numbers there, and may look higher than it is.
+    far = np.where(point.held, 0, tolerances.epsilon(x) / point.unit)[:, None, None, None]
+    heights = values - 8 * np.vecdot(abs(points - centre), far)
+    reachable = np.all(lanes.on_side_of(x).clip(points) == points, axis=-1)
+    heights = np.where(np.isfinite(heights) & reachable, heights, -np.inf).reshape(len(x), -1)
     return Survey(
         best=points.reshape(*heights.shape, -1)[rows[:, 0], heights.argmax(axis=1)],
         best_value=heights.max(axis=1),
@@ -74,7 +88,41 @@ def survey(lanes: Lanes, point: Polished) -> Survey:
         rough=by_coordinate(rough),
         edge=by_coordinate(edge),
         widths=np.minimum(widths, size),
+        sheer=by_coordinate(sheer[:, :count].any(axis=(2, 3))),
+        parabolic=(ratio > 0.1) & (ratio < 10),
     )
+
+
+def _falls_towards_start(
+    lanes: Lanes, point: Polished, coordinates: np.ndarray, noise: np.ndarray
+) -> np.ndarray:
+    """For each coordinate and side, whether that leads back to the start and the function falls."""
+    x, start = point.x, tolerances.magnitude(lanes.x0, lanes.x0)
+    fell = np.zeros((*coordinates.shape, 2), bool)
+    growth = np.take_along_axis(abs(x) / start, coordinates, 1)
+    lane, ray = np.nonzero(growth > 100)
+    if len(lane):
+        moves = coordinates[lane, ray, None, None] == np.arange(x.shape[1])
+        shrinkage = growth[lane, ray, None, None] ** np.array([[1], [0.5]])
+        some = lanes.take(lane)
+        values = some.values(some.clip(x[lane, None] / np.where(moves, shrinkage, 1)))
+        drop = np.fmax(*(point.model.value[lane] - values.T))
+        side = x[lane, coordinates[lane, ray]] > 0
+        fell[lane, ray, side.astype(int)] = drop > 1e3 * noise[lane, 0, 0]
+    return fell
+
+
+def shrink(lanes: Lanes, x: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Move the `chosen` coordinates towards zero, over as many decades as their squares can take.
+
+    Returns the highest point, and whether the function was still rising at the end.
+    """
+    least = np.finfo(x.dtype).tiny ** 0.4 / np.where(chosen & (x != 0), abs(x), 1).min(axis=1)
+    factors = np.minimum(least, 0.1)[:, None] ** np.linspace(0, 1, 2 * DISTANCES, dtype=x.dtype)
+    points = lanes.clip(x[:, None] * np.where(chosen[:, None], factors[..., None], 1))
+    values = np.nan_to_num(lanes.values(points), nan=-np.inf, neginf=-np.inf)
+    highest = values.argmax(axis=1)
+    return points[np.arange(len(x)), highest], highest == values.shape[1] - 1
 
 
 def _suspect_coordinates(point: Polished) -> np.ndarray:
@@ -92,14 +140,16 @@ def _directions(
     """The rays, and the distance along each that is one error.
 
     They are the coordinates, then the least trustworthy principal axes, and last the way from
-    the start as seen along the axes that are not identified, which is where a runaway came from.
+    the start along the axes on which it is shorter than an error, which is how a runaway came.
     """
     unit, x, rows = point.unit, point.x, np.arange(len(point.x))[:, None]
     along = (coordinates[..., None] == np.arange(x.shape[1])).astype(x.dtype)
     errors = np.where(point.held, tolerances.magnitude(x, x0), unit)[rows, coordinates]
     order = np.argsort(point.identified | (point.lengths == 0), stable=True)[:, :MOST_AXES]
-    flat = np.where(point.identified[:, None], 0, point.axes)
-    travelled = np.matvec(flat, np.vecmat(np.where(point.held, 0, (x - x0) / unit), flat))
+    way = np.vecmat(np.where(point.held, 0, (x - x0) / unit), point.axes)
+    travelled = np.matvec(
+        point.axes, np.where(point.identified & (point.lengths < abs(way)), 0, way)
+    )
     axes = np.concatenate([point.axes.mT[rows, order], travelled[:, None]], axis=1)
     # Rounding leaves traces of the other coordinates in an axis, which a long walk magnifies.
     traces = 1e3 * tolerances.epsilon(x) * abs(axes).max(axis=2, keepdims=True)

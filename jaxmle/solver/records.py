@@ -56,6 +56,8 @@ ASCENT_OPTIONS = SolverOptions._fields.index("attempts")
 class Executor(Protocol):
     """Evaluates the objectives of many fits. Row i of each array belongs to fit `fits[i]`."""
 
+    poles: np.ndarray | None  # flags the coordinates at whose zero the objective may have a pole
+
     def ascend(
         self, fits: np.ndarray, x0: np.ndarray, bounds: Bounds, options: SolverOptions
     ) -> Solution:
@@ -77,6 +79,15 @@ class Lanes(NamedTuple):
 
     def take(self, index: np.ndarray) -> "Lanes":
         return Lanes(self.executor, *take(self[1:], index))
+
+    def on_side_of(self, x: np.ndarray) -> "Lanes":
+        """With bounds that keep a jump from `x` on its own side of every pole."""
+        if self.executor.poles is None:
+            return self
+        lower, upper = self.bounds
+        lower = np.where(self.executor.poles & (x > 0), np.maximum(lower, 0), lower)
+        upper = np.where(self.executor.poles & (x < 0), np.minimum(upper, 0), upper)
+        return self._replace(bounds=Bounds(lower, upper))
 
     def clip(self, points: np.ndarray) -> np.ndarray:
         """`points` may have more axes, between the lanes and the coordinates."""

@@ -14,6 +14,8 @@ SINGLE_ACCURACY, BATCH_ACCURACY, FLOAT32_ACCURACY = 1e-9, 1e-7, 1e-3
 STEPS_PER_ASCENT = 1000
 # Two values of W that differ by less are the same height for any statistical purpose.
 SAME_HEIGHT = 1e-6
+# Gaining less than this over tens of steps would never add up to a change that matters.
+SLOW_GAIN = 1e-3
 # A maximum is located only while adjacent floating-point numbers are closer than this, in errors.
 COARSEST_RESOLUTION = 0.1
 # A coordinate that is this many times its start, with an error larger still, has diverged.
@@ -50,6 +52,16 @@ def small_decrement(resolution: Numeric) -> Numeric:
     return array_module(resolution).maximum(epsilon(resolution) ** 0.25, 4 * resolution)
 
 
+def most_inflation(like: Numeric) -> float:
+    """A variance that correlations have inflated by more than this has lost half its digits."""
+    return epsilon(like) ** -0.5
+
+
+def is_level(score: Numeric, curvatures: Numeric) -> Numeric:
+    """Whether each coordinate, moving alone, is within a `small_decrement` of stationary."""
+    return score * score <= epsilon(score) ** 0.5 * abs(curvatures)
+
+
 def near_overflow(x: Numeric, x0: Numeric) -> Numeric:
     """Whether a coordinate has run so far that its square is about to overflow."""
     limit = float(np.finfo(x.dtype).max) ** 0.4
@@ -59,6 +71,19 @@ def near_overflow(x: Numeric, x0: Numeric) -> Numeric:
 def diverged(x: Numeric, x0: Numeric, variance: Numeric) -> Numeric:
     """Whether the derivatives at `x` may be rounding noise that only looks like a maximum."""
     return (abs(x) > DIVERGED_GROWTH * magnitude(x0, x0)) & ~(variance < x * x)
+
+
+def is_vague(x: Numeric, variance: Numeric) -> Numeric:
+    """Whether a coordinate could double with no effect on W that matters."""
+    return variance > 1e4 * x * x
+
+
+def is_running_away(x: Numeric, x0: Numeric, variance: Numeric) -> Numeric:
+    """Whether a coordinate has grown tenfold, and `is_vague`.
+
+    It is best left there. Much further out, a formula such as a gamma function's loses its digits.
+    """
+    return (abs(x) > 10 * magnitude(x0, x0)) & is_vague(x, variance)
 
 
 def magnitude(x: Numeric, x0: Numeric) -> Numeric:

@@ -266,7 +266,10 @@ def test_start_that_is_impossible_names_the_observation_and_the_term():
 
 @pytest.mark.parametrize(
     "mean",
-    [lambda x, gain: jnp.sqrt(gain * x), lambda x, gain: (gain * x) ** 0.7],
+    [
+        lambda x, gain: jnp.sqrt(gain * (1 + x) - gain),
+        lambda x, gain: (gain * (1 + x) - gain) ** 0.7,
+    ],
     ids=["sqrt", "power"],
 )
 def test_nan_gradient_names_the_parameter_and_the_cure(mean):
@@ -313,7 +316,7 @@ def test_wrong_custom_derivative_does_not_mislead():
         return a
 
     liar.defjvp(lambda primals, tangents: (primals[0], -tangents[0]))
-    fit = jm.fit(lambda y, a: stats.norm.logpdf(y, liar(a)), {"y": Y}, {"a": 5})
+    fit = failing(Status.NOT_SMOOTH, lambda y, a: stats.norm.logpdf(y, liar(a)), {"y": Y}, {"a": 5})
     assert_allclose(fit.values["a"], Y.mean(), atol=1e-5)
 
 
