@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxmle.engine.record import Record
-from jaxmle.model.binding import Skeleton
+from jaxmle.model.binding import Skeleton, structure_of
 from jaxmle.model.data import Each
 from jaxmle.model.parameters import Layout
 from jaxmle.model.tracing import Form, Slot
@@ -114,7 +114,12 @@ def _skeleton(structure: Any) -> Any:
             return dict(zip(keys, children, strict=True))
         return None if kind is type(None) else children if kind is list else tuple(children)
 
-    return tuple(numbers) if isinstance(structure, Skeleton) else plain(structure)
+    if not isinstance(structure, Skeleton):
+        return plain(structure)
+    if structure.others:
+        return tuple(numbers)
+    tree = plain(structure.structure)
+    return structure._replace(structure=jax.tree.structure(tree)).unflatten(jax.tree.leaves(tree))
 
 
 def load(path: str | os.PathLike[str]) -> Record:
@@ -180,9 +185,7 @@ def _decoded(header: dict[str, Any], array: Any) -> Record:
         range(len(entry[-1])) if len(entry[-1]) == math.prod(slot.shape) else tuple(entry[-1])
         for entry, slot in zip(header["slots"], slots, strict=True)
     )
-    structures = tuple(
-        (name, jax.tree.structure(decoded(tree))) for name, tree in header["parameters"]
-    )
+    structures = tuple((name, structure_of(decoded(tree))) for name, tree in header["parameters"])
     solution, *maxima = (Solution(**decoded(fields)) for fields in header["solutions"])
     layout = Layout(structures, slots, free)
     if solution.x.shape != (*solution.status.shape, layout.size):

@@ -22,6 +22,7 @@ from jaxmle.model.bounds import (
     pack_bounds,
     read_bounds,
 )
+from jaxmle.model.closures import with_masks
 from jaxmle.model.data import Each, numeric, owned
 from jaxmle.model.tracing import Form, Slot, TracedModel, trace
 from jaxmle.solver.arrays import Numeric, array_module
@@ -90,6 +91,7 @@ def assemble(arguments: Arguments, bounds: BoundsByLabel, earlier: Problem | Non
     else:
         parameters, data = arguments.in_order()
         traced, closed_over = trace(settings.model, parameters, data, [bool(f) for f in free])
+        closed_over = with_masks(settings.model.function, closed_over)
         constants = [
             c if isinstance(c, jax.Array) else owned(np.asarray(c), c.dtype) for c in closed_over
         ]

@@ -22,6 +22,7 @@ from jaxmle.model import binding
 from jaxmle.model.data import Each, column_names, concrete_on_host, numeric, owned
 from jaxmle.model.parameters import is_part
 from jaxmle.solver.arrays import Numeric, Tree, array_module
+from jaxmle.solver.status import Status
 
 Fits = np.ndarray | EllipsisType  # the positions of a problem's fits in the batch, or all
 WASTE = 2**22  # padded elements that cost less than a compilation
@@ -58,8 +59,13 @@ def update_source(
     source: "Problem | Ragged", record: Record, data: Any, start: Any, fixed: Any
 ) -> "Problem | Ragged":
     """`update_problem`, where the old data or the new may be ragged."""
+    if isinstance(source, Problem):
+        # Where a runaway stopped, W may be so flat that rounding alone makes a maximum.
+        x, ran_away = record.solution.x, record.solution.status == Status.NO_MAXIMUM.value
+        if not precision.under_transform() and ran_away.any():
+            x = np.where(np.asarray(ran_away)[..., None], source.start, x)
     if isinstance(source, Problem) and (source.fits is None or data is None):
-        return update_problem(source, record.solution.x, data, start, fixed)
+        return update_problem(source, x, data, start, fixed)
     old = source.data if isinstance(source, Ragged) else as_data(arguments_of(source, source.start))
     new = {name: data[name] for name in binding.updated_columns(source.settings.model, old, data)}
     # New data with an array for each fit, in an entry that had that, needs no `jm.each` again.
@@ -70,7 +76,7 @@ def update_source(
             rank = np.ndim(old[name].values) + isinstance(old[name], Uneven)
             new[name] = Each(value) if uneven or np.ndim(value) == rank else value
     if isinstance(source, Problem) and not _has_uneven(_map_each(_joined, new)):
-        return update_problem(source, record.solution.x, data, start, fixed)
+        return update_problem(source, x, data, start, fixed)
 
     old_start, old_fixed, bounds = record.request()
     changes = binding.mapping(fixed, "fixed")
@@ -242,15 +248,19 @@ def _arrays(values: Any) -> list[Any]:
     return jax.tree.leaves(values, lambda node: not isinstance(node, dict))
 
 
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    return jax.tree.map(function, tree, is_leaf=_is_leaf)
+def _map(
+    function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] = _is_leaf
+) -> Any:
+    """`jax.tree.map`, but dicts keep their order."""
+    leaves = map(function, jax.tree.leaves(tree, is_leaf))
+    return binding.structure_of(tree, is_leaf=is_leaf).unflatten(leaves)
 
 
 def _map_each(function: Callable[[Each], Any], tree: Any) -> Any:
-    return jax.tree.map(
+    return _map(
         lambda leaf: function(leaf) if isinstance(leaf, Each) else leaf,
         tree,
-        is_leaf=lambda node: not isinstance(node, dict),
+        lambda node: not isinstance(node, dict),
     )
 
 

@@ -17,7 +17,6 @@ from jaxmle.engine.kernels import Inputs, PerFit
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.traced_executor import each_fit, for_all_fits
 from jaxmle.ir import derivatives
-from jaxmle.model.binding import Skeleton
 from jaxmle.model.bounds import allows
 from jaxmle.model.parameters import Layout
 from jaxmle.objective.objective import Objective
@@ -153,7 +152,7 @@ def _by_name(layout: Layout, x: Array) -> dict[str, Any]:
     arrays = iter(layout.unpack(x, [jnp.zeros((), x.dtype)] * len(layout.slots)))
     # An optimiser cannot take a pytree that also holds functions; it gets the arrays.
     return {
-        name: (list if isinstance(structure, Skeleton) else structure.unflatten)(
+        name: (list if getattr(structure, "others", ()) else structure.unflatten)(
             itertools.islice(arrays, structure.num_leaves)
         )
         for name, structure in layout.structures

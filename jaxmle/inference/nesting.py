@@ -127,7 +127,8 @@ class _Search:
                 flat[i] = not at_limit[i]
         # W ignores the sign of a width, so zero is its bound whether or not that is declared.
         at_end = (point <= self.lower) | (point >= self.upper) | at_limit
-        at_end |= self.problem.likelihood.even & (point == 0)
+        if (even := self.problem.likelihood.symmetries.even) is not None:
+            at_end |= even & (point == 0)
         return Null(point, held, flat, held & ~flat & at_end)
 
     def _value(self, point: np.ndarray) -> float:

@@ -155,7 +155,7 @@ def _mask_function(
 def _is_constant(
     name: str, known: tuple[bool | None, ...], shape: tuple[int, ...], *arrays: Array
 ) -> Array:
-    """The arrays are the operation's arguments, and then those of their masks that are not known."""
+    """The arrays are the operation's arguments, then those of their masks that are not known."""
     values, rest = arrays[: len(known)], iter(arrays[len(known) :])
     masks = [next(rest) if flag is None else flag for flag in known]
     constant = functools.reduce(jnp.logical_and, masks, jnp.ones(shape, bool))

@@ -1,4 +1,4 @@
-"""What a program shows about the way each parameter enters: its sign, its period, a pole at zero."""
+"""What a program shows about how each parameter enters: its sign, its period, a pole at zero."""
 
 import math
 from collections.abc import Callable, Collection
@@ -11,7 +11,8 @@ from jaxmle.ir.program import Op, Program
 _MOVING = (LINEAR - SUMS - {"reduce_sum", "cumsum", "select_n"}) | {"stop_gradient"}
 # A zero argument gives these a zero result.
 _KEEPING_ZERO = _MOVING | {
-    "abs", "expm1", "integer_pow", "log1p", "mul", "neg", "select_n", "sin", "sinh", "square", "tanh",
+    "abs", "expm1", "integer_pow", "log1p", "mul", "neg", "select_n", "sin", "sinh", "square",
+    "tanh",
 }  # fmt: skip
 # The positions of the arguments at whose zero these are infinite, or have no continuation.
 _SINGULAR = {"div": 1, "lgamma": 0, "digamma": 0, "log": 0, "pow": 0, "rsqrt": 0, "sqrt": 0}

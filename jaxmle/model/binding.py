@@ -3,11 +3,12 @@
 import difflib
 import inspect
 import numbers
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jaxmle.model.clusters import encode
 from jaxmle.model.data import Each, column_names, numeric
@@ -35,20 +36,58 @@ class Entry(NamedTuple):
 
 
 class Skeleton(NamedTuple):
-    """The structure of a pytree that also holds functions or flags, as a network may."""
+    """The structure of a pytree, with what JAX's own would lose.
 
-    structure: Any
-    others: tuple[tuple[int, Any], ...]  # those leaves, with their positions
+    That is the order of its dicts, and leaves that are not numbers, such as a network's functions.
+    """
+
+    structure: PyTreeDef
+    others: tuple[tuple[int, object], ...]  # those leaves, with their positions
+    orders: tuple[tuple[Hashable, ...], ...]  # the keys of each dict
 
     @property
     def num_leaves(self) -> int:
         return self.structure.num_leaves - len(self.others)
 
-    def unflatten(self, arrays: Iterable[Any]) -> Any:
-        leaves = list(arrays)
+    def unflatten(self, arrays: Iterable[Numeric]) -> Any:
+        leaves, orders = list(arrays), iter(self.orders)
         for position, leaf in self.others:
             leaves.insert(position, leaf)
-        return self.structure.unflatten(leaves)
+        return _with_keys(self.structure.unflatten(leaves), lambda _: next(orders))
+
+
+def structure_of(
+    tree: Any,
+    others: Iterable[tuple[int, object]] = (),
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> Skeleton | PyTreeDef:
+    """JAX's own structure, wherever that loses nothing."""
+    structure, others, orders = jax.tree.structure(tree, is_leaf), tuple(others), []
+
+    def noted(node: dict[Any, Any]) -> tuple[Hashable, ...]:
+        orders.append(tuple(node))
+        return orders[-1]
+
+    _with_keys(tree, noted, is_leaf)
+    is_plain = not others and all(list(keys) == sorted(keys) for keys in orders)
+    return structure if is_plain else Skeleton(structure, others, tuple(orders))
+
+
+def _with_keys(
+    tree: Any,
+    keys_of: Callable[[dict[Any, Any]], Iterable[Hashable]],
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> Any:
+    """The tree with each dict in the order that `keys_of` gives."""
+
+    def rebuilt(node: Any) -> Any:
+        if type(node) is not dict:
+            return node
+        return {key: _with_keys(node[key], keys_of, is_leaf) for key in keys_of(node)}
+
+    return jax.tree.map(
+        rebuilt, tree, is_leaf=lambda n: type(n) is dict or bool(is_leaf and is_leaf(n))
+    )
 
 
 def arrays_of(tree: Any) -> list[Any]:
@@ -62,7 +101,7 @@ def _is_inert(leaf: Any) -> bool:
 
 class Argument(NamedTuple):
     name: str
-    structure: Any  # a PyTreeDef or a Skeleton
+    structure: PyTreeDef | Skeleton
     entries: tuple[Entry, ...]
 
 
@@ -73,6 +112,7 @@ class Signature:
         if not callable(function):
             raise TypeError(f"The {role} must be a function; got {type(function).__name__}.")
         self.function, self.role = function, role
+        self.given: list[str] = []  # the user's order of names, which `**kwargs` would show
         declared = inspect.signature(function).parameters.values()
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in declared)
         self.named = {
@@ -95,7 +135,8 @@ class Signature:
                 )
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
-        keywords = {name: value for name, value in arguments.items() if name not in FACTORS}
+        names = dict.fromkeys([*self.given, *arguments]) if self.takes_all else arguments
+        keywords = {n: arguments[n] for n in names if n in arguments and n not in FACTORS}
         positional = [
             keywords.pop(name, p.default)
             for name, p in self.named.items()
@@ -119,11 +160,12 @@ def bind(
                 )
             refuse_twice(name, columns, source)
     model.require([*columns, *start, *fixed], "`data`, `start` or `fixed`")
+    model.given = model.given or [*start, *fixed, *columns]
     parameters = [
         parameter(name, fixed[name], "fixed")
         if name in fixed
         else parameter(name, start[name], "start")
-        for name in model.ordered({*start, *fixed})
+        for name in model.ordered({**start, **fixed})
     ]
     return parameters, [column(name, data[name]) for name in model.ordered(columns)]
 
@@ -219,16 +261,24 @@ def _is_array_of_parameters(node: Any) -> bool:
     return False
 
 
-def _flatten(name: str, value: Any, source: str, is_leaf: Callable[[Any], bool]) -> Argument:
-    def expand(node: Any) -> Any:
-        if isinstance(node, Each):
-            return jax.tree.map(Each, node.values, is_leaf=is_leaf)
-        return node
+def _expanded(node: Any, is_leaf: Callable[[Any], bool], per_fit: bool = False) -> Any:
+    """The tree with every `jm.each` moved down to the arrays inside it."""
+    if isinstance(node, Each):
+        return _expanded(node.values, is_leaf, True)
+    if type(node) is dict:
+        return {key: _expanded(child, is_leaf, per_fit) for key, child in node.items()}
+    if is_leaf(node) or jax.tree_util.all_leaves([node]):
+        return Each(node) if per_fit else node
+    return jax.tree.map(
+        lambda child: _expanded(child, is_leaf, per_fit), node, is_leaf=lambda n: n is not node
+    )
 
+
+def _flatten(name: str, value: Any, source: str, is_leaf: Callable[[Any], bool]) -> Argument:
     if value is None:
         raise TypeError(f"`{source}` entry {name!r} is None; it must hold numbers.")
-    value = jax.tree.map(expand, value, is_leaf=is_leaf)
-    leaves, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf)
+    value = _expanded(value, is_leaf)
+    leaves = jax.tree_util.tree_leaves_with_path(value, is_leaf)
     entries, others = [], []
     for position, (path, leaf) in enumerate(leaves):
         if path and source != "data" and _is_inert(leaf):
@@ -242,6 +292,4 @@ def _flatten(name: str, value: Any, source: str, is_leaf: Callable[[Any], bool])
                 "number."
             )
         entries.append(Entry(label, array, per_fit))
-    return Argument(
-        name, Skeleton(structure, tuple(others)) if others else structure, tuple(entries)
-    )
+    return Argument(name, structure_of(value, others, is_leaf), tuple(entries))

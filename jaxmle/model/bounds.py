@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmle.distributions.inputs import unwrapped
 from jaxmle.model.binding import suggestion
 from jaxmle.model.data import Each, numeric
 from jaxmle.model.parameters import Layout, is_part, scalar_name
@@ -116,6 +117,8 @@ def _pairs(bounds: Mapping[Any, Any], prefix: str | None = None) -> list[tuple[s
                 )
             pairs.append((name, (Each(both[:, 0]), Each(both[:, 1]))))
         elif value is not None:
+            if not isinstance(value, tuple | list):
+                value = unwrapped(value, f"`bounds` entry {name!r}")
             if not isinstance(value, tuple | list | np.ndarray | jax.Array) or len(value) != 2:
                 raise ValueError(
                     f"`bounds` entry {name!r} must be a pair (lower, upper), with None for no "

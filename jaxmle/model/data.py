@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jaxmle.distributions.inputs import unwrapped
 from jaxmle.solver.arrays import Numeric
 
 # XLA reads host memory in place when it is aligned so; smaller arrays it just copies.
@@ -29,6 +30,11 @@ def each(array: Any) -> Each:
 
     It is for `fit_batch`. Its first axis counts the fits, and entries that are not marked are
     shared by all of them. In `data` and `weights`, a list of arrays may differ in length.
+
+    Example:
+        >>> x = jm.each([[1.0, 3.0], [4.0, 5.0, 6.0]])
+        >>> jm.fit_batch(lambda x, mean: -0.5 * (x - mean) ** 2, {"x": x}, {"mean": 0}).values
+        {'mean': array([2., 5.])}
     """
     return array if isinstance(array, Each) else Each(array)
 
@@ -59,6 +65,9 @@ def numeric(value: Any, what: str) -> Numeric:
         type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biuf"
     ):
         return value
+    # The unit of a date is a resolution, and dates have their own error below.
+    if getattr(getattr(value, "dtype", None), "kind", "") not in ("m", "M"):
+        value = unwrapped(value, what)
     if isinstance(value, list | tuple) and any(
         isinstance(v, jax.core.Tracer) for v in jax.tree.leaves(value)
     ):
@@ -73,8 +82,6 @@ def numeric(value: Any, what: str) -> Numeric:
         array = _from_objects(array, what)
     if array.dtype.kind not in "biufc":
         raise _not_numbers(array.flat[0] if array.size else array.dtype.type(), what)
-    if np.ma.is_masked(value):
-        return np.where(np.ma.getmaskarray(value), np.nan, array)
     return array
 
 

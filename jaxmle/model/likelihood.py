@@ -16,7 +16,6 @@ from jaxmle.model.terms import Term
 from jaxmle.model.tracing import Form, TracedModel
 from jaxmle.solver.arrays import Numeric, array_module
 
-
 MOST_ELEMENTS = 32  # of a parameter array, for each to be examined for its symmetries
 
 

@@ -173,10 +173,12 @@ def _plan(
     refuted = found.overtaken & (new.ok | (~resume & (new.status <= Status.NOT_IDENTIFIED)))
     new.status[refuted], new.covariance[refuted] = Status.STALLED, np.nan
 
-    # Of two equal heights, a maximum is the better account; so is the later of one attempt.
+    # Of two equal heights, a maximum is the better account; so is the later of one attempt,
+    # and so is any diagnosis beside none.
     # But on the plateau of a runaway, rounding alone makes maxima.
     level = new.loglik >= old.loglik - margin
     preferred = new.ok | (searched & (new.status == Status.NOT_SMOOTH))
+    preferred |= (old.status == Status.STALLED) & (new.status <= Status.NO_MAXIMUM)
     preferred &= old.status != Status.NO_MAXIMUM
     # Following a runaway ends in overflow, which says less than the runaway did.
     overflowed = (old.status == Status.NO_MAXIMUM) & (new.status > Status.NO_MAXIMUM)
