@@ -114,25 +114,17 @@ def explain_start(
     likelihood: Likelihood, inputs: Sequence[Numeric], terms: Sequence[Numeric]
 ) -> ValueError:
     """The error for a start at which W is not finite, given each term's log-densities there."""
-    data = list(zip(likelihood.traced.slots, inputs, strict=False))[len(likelihood.layout.slots) :]
+    data = _data(likelihood, inputs)
     for term, rows in zip(likelihood.terms, terms, strict=True):
         bad = ~np.isfinite(rows)
         if not bad.any():
             continue
-        at = _first(bad)
-        row = {
-            slot.label: np.asarray(array)[at[: len(slot.shape)]]
-            for slot, array in data
-            if slot.shape and slot.shape == rows.shape[: len(slot.shape)]
-        }
-        where = f"observation {_position(at, '')}" if rows.ndim else "the log-density"
-        where += "" if term.name is None else f" of the term {term.name!r}"
-        where += (
-            f" ({', '.join(f'{label} = {value:g}' for label, value in row.items())})" if row else ""
-        )
+        at, (where, row) = _first(bad), _first_row(data, term, bad)
         missing = [slot.label for slot, array in data if np.isnan(row.get(slot.label, array)).any()]
         if missing:
             cure = f"`data` entry {missing[0]!r} has NaN or missing values: drop those rows."
+        elif any(np.isnan(a).any() for a in inputs[len(likelihood.traced.slots) :] if _is_float(a)):
+            cure = "An array that the model closes over has NaN or masked values: drop those rows."
         elif rows[at] == -np.inf and (advice := _impossible_advice(term)):
             cure = advice
         elif rows[at] == -np.inf and any(value < 0 for value in row.values()) and not bad.all():
@@ -148,6 +140,41 @@ def explain_start(
         "W is not finite at the start: the sum of the log-densities overflows. Choose a nearer "
         "`start`."
     )
+
+
+def explain_derivative(
+    likelihood: Likelihood, inputs: Sequence[Numeric], slopes: Sequence[Numeric]
+) -> str:
+    """A sentence that names the first observation at which each term's `slopes` are not finite."""
+    for term, bad in zip(likelihood.terms, (~np.isfinite(s) for s in slopes), strict=True):
+        if bad.any():
+            others = f", and {bad.sum() - 1:,} more" if bad.sum() > 1 else ""
+            return f"That is at {_first_row(_data(likelihood, inputs), term, bad)[0]}{others}."
+    return ""
+
+
+def _is_float(array: Numeric) -> bool:
+    return getattr(array.dtype, "kind", "") in ("f", "c")
+
+
+def _data(likelihood: Likelihood, inputs: Sequence[Numeric]) -> list[tuple[Slot, Numeric]]:
+    return list(zip(likelihood.traced.slots, inputs, strict=False))[len(likelihood.layout.slots) :]
+
+
+def _first_row(
+    data: list[tuple[Slot, Numeric]], term: Term, bad: np.ndarray
+) -> tuple[str, dict[str, Numeric]]:
+    """Words for the first of a term's `bad` observations, and its data by label."""
+    at = _first(bad)
+    row = {
+        slot.label: np.asarray(array)[at[: len(slot.shape)]]
+        for slot, array in data
+        if slot.shape and slot.shape == bad.shape[: len(slot.shape)]
+    }
+    where = f"observation {_position(at, '')}" if bad.ndim else "the log-density"
+    where += "" if term.name is None else f" of the term {term.name!r}"
+    listed = ", ".join(f"{label} = {value:g}" for label, value in row.items())
+    return f"{where} ({listed})" if row else where, row
 
 
 def _impossible_advice(term: Term) -> str:

@@ -56,6 +56,44 @@ def test_hopeless_fits_get_their_own_status_and_disturb_nobody(images):
     assert fits.to_frame()["status"].value_counts()["NOT_FINITE"] == 21
 
 
+def test_a_fit_depends_on_its_own_data_alone():
+    rng = np.random.default_rng(0)
+    grid, counts, starts = spots.simulate(2100)
+    counts[:12] = rng.poisson(
+        10, (12, 7, 7)
+    )  # noise alone, where rounding decides where a fit ends
+    order = rng.permutation(len(counts))
+    whole = spots.fit(grid, counts[order], starts[order])[np.argsort(order)[:12]]
+    few = spots.fit(grid, counts[:12], starts[:12])
+    assert not whole.ok.all()
+    assert_array_equal(whole.status, few.status)
+    assert_allclose(flat(whole.values), flat(few.values), rtol=1e-9)
+
+
+def test_bad_bounds_fail_their_own_fit():
+    lower, start = jm.each([0.0, 0, 5]), {"loc": jm.each([1.0, -1, 1])}
+    fits = jm.fit_batch(norm.logpdf, {"x": [1.0, 2.0]}, start, bounds={"loc": (lower, 4)})
+    assert fits.ok.tolist() == [True, False, False]
+    assert "outside its bounds" in fits[1].message
+
+
+@pytest.mark.parametrize("x", [np.zeros((0, 4)), []], ids=["array", "list"])
+def test_an_empty_batch_is_empty(x, tmp_path):
+    def model(x, loc, scale):
+        return jm.observe(x, jm.distributions.Normal(loc, scale))
+
+    fits = jm.fit_batch(model, {"x": jm.each(x)}, START, covariance="fisher")
+    fits.save(tmp_path / "none.fit")
+    for empty in (
+        fits,
+        fits.refit(),
+        jm.load(tmp_path / "none.fit").attach(model, {"x": jm.each(x)}),
+    ):
+        assert str(empty) == "0 fits"
+        assert empty.errors["loc"].shape == empty.interval("loc")[0].shape == (0,)
+        assert empty.to_frame().empty
+
+
 def test_a_minority_of_slow_fits_is_not_given_up():
     starts = np.where(np.arange(2000) % 50 == 0, 1e30, 1.0)
     fits = jm.fit_batch(norm.logpdf, {"x": [-1.0, 1.0]}, {"scale": jm.each(starts)})
@@ -167,13 +205,41 @@ def test_ragged_batch_does_not_compile_for_each_length(compilations):
         (lambda x, a: norm.logpdf(x - x.mean(), 0, a), np.std),
         (lambda x, a: norm.logpdf(x, a * len(x)), lambda x: x.mean() / len(x)),
         (lambda x, a: norm.logpdf(x, a * x.shape[0]), lambda x: x.mean() / len(x)),
+        (
+            lambda x, a: norm.logpdf(x, a / jnp.arange(x.size).max()),
+            lambda x: x.mean() * (len(x) - 1),
+        ),
+        (
+            lambda x, a: {"misfit": -0.5 * (x / a) ** 2, "norm": jnp.full_like(x, -jnp.log(a))},
+            lambda x: np.sqrt(np.mean(x * x)),
+        ),
     ],
-    ids=["mean", "len", "shape"],
+    ids=["mean", "len", "shape", "arange", "two terms"],
 )
-def test_ragged_rows_that_are_not_independent_are_not_padded(model, expected):
+def test_ragged_model_that_uses_its_length(model, expected):
     xs = samples([4, 9, 4])
     fits = jm.fit_batch(model, {"x": jm.each(xs)}, {"a": 1})
     assert_allclose(fits.values["a"], list(map(expected, xs)))
+
+
+def test_a_refit_may_be_ragged_or_not():
+    even, uneven = samples([4, 4]), samples([3, 5])
+    fits = jm.fit_batch(
+        lambda energy, mu: norm.logpdf(energy, mu), {"energy": jm.each(even)}, {"mu": 0}
+    )
+    ragged = fits.refit({"energy": uneven})
+    assert_allclose(ragged.values["mu"], list(map(np.mean, uneven)))
+    assert_allclose(ragged.refit({"energy": even}).values["mu"], fits.values["mu"])
+    with pytest.raises(ValueError, match="Did you mean 'energy'"):
+        ragged.refit({"Energy": jm.each(uneven)})
+
+
+def test_a_ragged_batch_under_grad():
+    def total(scale):
+        xs = [scale * x for x in samples([3, 5])]
+        return jm.fit_batch(norm.logpdf, {"x": jm.each(xs)}, {"loc": 0}).values["loc"].sum()
+
+    assert_allclose(jax.grad(total)(1.0), sum(map(np.mean, samples([3, 5]))), rtol=1e-5)
 
 
 @pytest.mark.parametrize("length", [20_011, 20_000])
