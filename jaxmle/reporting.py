@@ -14,6 +14,7 @@ from jaxmle.engine.problem import Problem
 from jaxmle.engine.ragged import Ragged
 from jaxmle.engine.record import Record
 from jaxmle.inference.scores import score_mismatch
+from jaxmle.model.bounds import pack_bounds
 from jaxmle.model.parameters import scalar_name
 from jaxmle.objective.objective import is_differenced
 from jaxmle.solver.status import Cause, Status
@@ -33,8 +34,9 @@ def report(record: Record) -> Report:
         raise TypeError(
             "A fit has no message under jit, vmap or grad. Return the Fit, and read it outside."
         )
-    record = jax.tree.map(np.asarray, record)
+    record, notes = jax.tree.map(np.asarray, record), record.notes
     solution, layout = record.solution, record.layout
+    lower, upper = pack_bounds(record.bounds, layout, solution.x.dtype)
     fixed = {}
     for value, (slot, free, _) in zip(record.fixed, layout.spans(), strict=True):
         if value is not None and not len(free):
@@ -49,7 +51,7 @@ def report(record: Record) -> Report:
         errors=solution.errors,
         correlation=record.correlation(),
         at_bound=solution.held,
-        score=solution.score,
+        nearer_upper=upper - solution.x < solution.x - lower,
         direction=solution.direction,
         loglik=float(solution.loglik),
         steps=int(solution.steps),
@@ -58,6 +60,7 @@ def report(record: Record) -> Report:
         fixed={name: np.asarray(value) for name, value in fixed.items()},
         information=record.information,
         units="" if record.units is None else f"{float(record.units):,.0f} {record.unit_name}",
+        notes=notes,
         bias_removed=record.bias is not None,
     )
 

@@ -18,7 +18,7 @@ from jaxmle.engine import attach, precision
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.ragged import Ragged, merged, update_source
 from jaxmle.engine.record import Record
-from jaxmle.engine.solve import solve
+from jaxmle.engine.solve import solve, where_not_differentiable
 from jaxmle.inference import derived, goodness, interval, limit, panels
 from jaxmle.inference.bootstrap import resampled_problems
 from jaxmle.inference.contour import LEVELS, Contour, find_contour, levels_for
@@ -32,7 +32,7 @@ from jaxmle.inference.study import Study, solve_all
 from jaxmle.model.binding import Model, with_factors
 from jaxmle.reporting import frame, notes, report, summarise
 from jaxmle.solver.arrays import Numeric
-from jaxmle.solver.status import Status
+from jaxmle.solver.status import Cause, Status
 from jaxmle.warning import warn
 
 if TYPE_CHECKING:
@@ -523,7 +523,13 @@ class Fit(summary.Printable):
 def solved(source: Problem | Ragged, warm: bool = False) -> Fit:
     """The fit or the batch of a problem. A single fit warns unless it is `ok`."""
     fit = Fit(merged(source, lambda _, problem: Record.of(problem, solve(problem, warm))), source)
-    return fit if source.settings.batch else _warned(fit)
+    if source.settings.batch or fit.ok is not False or fit._record.is_traced:
+        return fit
+    solution = fit._record.solution
+    if isinstance(source, Problem) and solution.cause == Cause.DERIVATIVE:
+        notes = (where_not_differentiable(source, solution.x),)
+        fit = Fit(dataclasses.replace(fit._record, notes=notes), source)
+    return _warned(fit)
 
 
 def tested(fit: Fit) -> Fit:

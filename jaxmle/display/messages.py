@@ -28,7 +28,7 @@ def _converged(report: Report) -> str:
 def _at_bound(report: Report) -> str:
     held = np.flatnonzero(report.at_bound)
     places = (
-        f"{report.names[i]} is on its {'upper' if report.score[i] > 0 else 'lower'} bound, "
+        f"{report.names[i]} is on its {'upper' if report.nearer_upper[i] else 'lower'} bound, "
         f"{report.values[i]:g}"
         for i in held
     )
@@ -102,9 +102,10 @@ def _not_finite(report: Report) -> str:
     if report.cause == "DERIVATIVE":
         return (
             "W is finite, but its gradient or curvature is NaN or infinite for "
-            f"{_culprits(report)}. The usual causes are sqrt, log or a power of zero, or a NaN in "
-            "the unused branch of jnp.where. Make the argument safe before the call, as in "
-            "jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)."
+            f"{' '.join([_culprits(report) + '.', *report.notes]).strip()} The usual causes are "
+            "sqrt, log or a power of zero, or a NaN in the unused branch of jnp.where. Make the "
+            "argument safe before the call, as in jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, "
+            "1)), 0)."
         )
     if report.cause == "BOUNDS":
         return (
@@ -129,10 +130,10 @@ def _stalled(report: Report) -> str:
             "At these values the model's density is negative somewhere in its range, so W is no "
             "log-likelihood. Keep the yields or weights positive with `bounds`."
         )
-    if report.cause == "EMPTY_BIN":
+    if report.cause == "ASYMMETRIC":
         return (
-            "A bin has counts although every template is empty there, so the model cannot produce "
-            "the data. Merge or drop such bins, or add a template that covers them."
+            "A covariance matrix in the model is not symmetric. To fit one, build it from its "
+            "Cholesky factor L, as L @ L.T."
         )
     if report.cause == "PRECISION":
         return (

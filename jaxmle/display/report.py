@@ -13,7 +13,7 @@ class Report(NamedTuple):
     errors: np.ndarray
     correlation: np.ndarray
     at_bound: np.ndarray
-    score: np.ndarray
+    nearer_upper: np.ndarray  # whether the upper bound is the nearer one
     direction: np.ndarray  # non-zero for the parameters that a failure is about
     loglik: float
     steps: int
@@ -23,3 +23,4 @@ class Report(NamedTuple):
     information: str  # the kind of covariance
     units: str  # the independent units, such as "40 clusters", if the errors rest on them
     bias_removed: bool
+    notes: tuple[str, ...]

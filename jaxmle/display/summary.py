@@ -63,12 +63,13 @@ def of_fit(report: Report, notes: Sequence[str]) -> Summary:
     if len(report.names) > MOST_ROWS:
         rows.append(["...", f"{len(report.names) - MOST_ROWS} more", ""])
     rows += [[name, _short(value), "fixed"] for name, value in report.fixed.items()]
+    remark = "" if report.status == "CONVERGED" else message(report)
     return Summary(
         f"{report.status}: W = {report.loglik:.4f} after {steps_of(report)}{information}",
-        "" if report.status == "CONVERGED" else message(report),
+        remark,
         rows,
         _correlations(report.names, report.correlation),
-        tuple(notes),
+        tuple(note for note in notes if note not in remark),
     )
 
 

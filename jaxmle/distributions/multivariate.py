@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
@@ -15,7 +14,8 @@ from jaxmle.distributions.continuous import Normal
 from jaxmle.distributions.foreign import Foreign, HasLogProb
 from jaxmle.distributions.inputs import as_float
 from jaxmle.distributions.inversion import gauss_rule
-from jaxmle.distributions.special import HALF_LOG_2PI, penalty
+from jaxmle.distributions.special import HALF_LOG_2PI
+from jaxmle.distributions.validity import nan_unless
 
 DistributionLike = HasLogProb | Sequence[HasLogProb]
 
@@ -58,7 +58,7 @@ class MultivariateNormal(Distribution):
         spread = jnp.sqrt(jnp.diagonal(covariance, axis1=-2, axis2=-1))
         skew = jnp.abs(covariance - covariance.mT) > 1e-5 * spread[..., None] * spread[..., None, :]
         self.loc = jnp.broadcast_to(loc, loc.shape[:-1] + size)
-        self.factor = jnp.linalg.cholesky(covariance) + penalty(skew, np.nan)
+        self.factor = jnp.linalg.cholesky(covariance) + nan_unless(~skew, "ASYMMETRIC")
 
     @property
     def batch_shape(self) -> Shape:

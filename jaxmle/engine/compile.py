@@ -216,8 +216,8 @@ def executables_for(traced: TracedModel, free: Free, devices: Devices, batch: bo
     def make() -> Executables:
         found = Executables(Likelihood(traced, free), devices, for_one_cpu, variants)
         if not variants:
-            outlines = (other.traced.outline for other in list(_models) if other is not key)
-            found.may_pad = traced.outline in outlines
+            others = (other.traced for other in list(_models) if other.traced.slots != traced.slots)
+            found.may_pad = any(other.outline == traced.outline for other in others)
         return found
 
     return variants.fetch(free, make)

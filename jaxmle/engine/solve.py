@@ -101,6 +101,26 @@ def _explained(problem: Problem, end: Solution) -> Solution:
     return end._replace(direction=broken.astype(end.x.dtype)) if broken.any() else end
 
 
+def where_not_differentiable(problem: Problem, x: np.ndarray) -> str:
+    """A sentence that names the observation whose derivatives are not finite."""
+    return checks.explain_derivative(
+        problem.likelihood, problem.inputs, evaluate.call(problem, _row_derivatives, x)
+    )
+
+
+def _row_derivatives(objective: Objective, x: jax.Array) -> list[jax.Array]:
+    """For each row, the sum of its first two derivatives along a line."""
+
+    def slopes(z: jax.Array) -> list[jax.Array]:
+        return derivatives.jacobian(lambda z: log_densities(objective, x + z[0]), z)
+
+    origin = jax.numpy.zeros(1, x.dtype)
+    if not objective.likelihood.suits_jets:
+        return [slope[..., 0] for slope in slopes(origin)]
+    both = zip(*jax.jvp(slopes, (origin,), (origin + 1,)), strict=True)
+    return [(slope + bend)[..., 0] for slope, bend in both]
+
+
 def _gradient(objective: Objective, x: jax.Array) -> jax.Array:
     return derivatives.gradient(objective.value, x)
 

@@ -109,6 +109,8 @@ def _factor(op: Op, factors: list[complex], number: Callable[[int], complex]) ->
         return factors[0]
     if op.name in SUMS:
         return sum(factors[:-1]) + (factors[-1] if op.name == "add" else -factors[-1])
+    if op.name == "complex":
+        return factors[0] + 1j * factors[1]
     if op.name == "mul":
         first = bool(factors[0])
         return factors[not first] * number(op.inputs[first])
@@ -122,4 +124,6 @@ def _number(program: Program, variable: int) -> complex:
     op = program.producers.get(variable)
     if op and op.name in ("broadcast_in_dim", "convert_element_type"):
         return _number(program, op.inputs[0])
-    return complex(program.literals.get(variable, math.nan))
+    if op and op.name in ("real", "imag"):
+        return complex(getattr(_number(program, op.inputs[0]), op.name))
+    return complex(program.literals.get(variable, complex(math.nan, math.nan)))

@@ -120,10 +120,10 @@ def explain_start(
         if not bad.any():
             continue
         at, (where, row) = _first(bad), _first_row(data, term, bad)
-        missing = [slot.label for slot, array in data if np.isnan(row.get(slot.label, array)).any()]
+        missing = [s.label for s, array in data if _has_nan(np.asarray(row.get(s.label, array)))]
         if missing:
             cure = f"`data` entry {missing[0]!r} has NaN or missing values: drop those rows."
-        elif any(np.isnan(a).any() for a in inputs[len(likelihood.traced.slots) :] if _is_float(a)):
+        elif any(map(_has_nan, inputs[len(likelihood.traced.slots) :])):
             cure = "An array that the model closes over has NaN or masked values: drop those rows."
         elif rows[at] == -np.inf and (advice := _impossible_advice(term)):
             cure = advice
@@ -153,8 +153,8 @@ def explain_derivative(
     return ""
 
 
-def _is_float(array: Numeric) -> bool:
-    return getattr(array.dtype, "kind", "") in ("f", "c")
+def _has_nan(array: Numeric) -> bool:
+    return getattr(array.dtype, "kind", "") in ("f", "c") and bool(np.isnan(array).any())
 
 
 def _data(likelihood: Likelihood, inputs: Sequence[Numeric]) -> list[tuple[Slot, Numeric]]:

@@ -2,52 +2,45 @@
 
 import functools
 import inspect
+import itertools
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import jax
 import numpy as np
 
-from jaxmle.solver.arrays import Numeric
+from jaxmle.solver.arrays import Numeric, array_module
 
 DEEPEST = 6  # steps from the model to an array, through functions, objects and containers
 LONGEST = 100  # items of a container that are looked at
+_HANDLING = {"compressed", "filled", "getmask", "getmaskarray", "mask"}
 _EMPTY = types.CellType()
 
 
 def with_masks(model: object, constants: Sequence[Numeric]) -> list[Numeric]:
-    """The model's traced constants, with NaN wherever one shows what a mask hides.
+    """The model's traced constants, with NaN wherever a masked array of their shape is masked.
 
-    A model that applies the mask itself is unaffected. Any other is refused for its NaNs.
+    The fit is then refused for its NaNs. A model whose code deals with masks is left alone.
     """
-    constants = list(constants)
-    for masked in _masked_arrays(model, DEEPEST, set()) if constants else ():
-        hidden, values = masked.mask.ravel(), masked.data.ravel()
-        for i, constant in enumerate(constants):
-            if isinstance(constant, jax.core.Tracer) or getattr(constant.dtype, "kind", "") not in (
-                "f",
-                "c",
-            ):
-                continue
-            if constant.shape[-masked.ndim :] == masked.shape:
-                rows = np.array(constant).reshape(-1, masked.size)
-                same = rows == values.astype(rows.dtype)
-                # NumPy's arithmetic leaves the hidden elements as they were. Zeros and ones are
-                # too common to be recognised by.
-                telling = hidden if not np.isin(values[hidden], (0, 1)).all() else slice(None)
-                rows[same[:, telling].all(axis=1, keepdims=True) & hidden] = np.nan
-                constants[i] = rows.reshape(constant.shape)
+    constants, seen = list(constants), dict[int, object]()
+    if constants:
+        _explore(model, DEEPEST, seen)
+    arrays = (node for node in seen.values() if isinstance(node, np.ndarray))
+    masks = [a.mask for a in arrays if np.ndim(getattr(a, "mask", False)) and a.mask.any()]  # type: ignore[attr-defined]
+    functions = (node for node in seen.values() if inspect.isfunction(node))
+    if not masks or any(_HANDLING.intersection(_names(f.__code__)) for f in functions):
+        return constants
+    for mask, (i, constant) in itertools.product(masks, enumerate(constants)):
+        is_number = getattr(constant.dtype, "kind", "") in ("f", "c")
+        if is_number and constant.shape[-mask.ndim :] == mask.shape:
+            constants[i] = array_module(constant).where(mask, np.nan, constants[i])
     return constants
 
 
-def _masked_arrays(node: object, depth: int, seen: set[int]) -> Iterator[np.ma.MaskedArray]:
-    if isinstance(node, np.ndarray):
-        if type(node) is not np.ndarray and np.ma.is_masked(node) and node.ndim:
-            yield np.ma.asarray(node)
-    elif depth and id(node) not in seen:
-        seen.add(id(node))
-        for child in _reachable(node):
-            yield from _masked_arrays(child, depth - 1, seen)
+def _explore(node: object, depth: int, seen: dict[int, object]) -> None:
+    if id(node) not in seen:
+        seen[id(node)] = node
+        for child in _reachable(node) if depth and not isinstance(node, np.ndarray) else ():
+            _explore(child, depth - 1, seen)
 
 
 def _names(code: types.CodeType) -> list[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -58,6 +59,7 @@ class TracedModel:
     slots: tuple[Slot, ...]
     parameters: tuple[tuple[str, PyTreeDef], ...]
     data: tuple[tuple[str, PyTreeDef], ...]
+    code: Hashable = dataclasses.field(compare=False)  # of the user's function
 
     @property
     def parameter_count(self) -> int:
@@ -67,7 +69,7 @@ class TracedModel:
     @functools.cached_property
     def outline(self) -> Hashable:
         """What stays the same when only the number of rows changes."""
-        return tuple(s.label for s in self.slots), tuple(op.name for op in self.program.ops)
+        return self.code, tuple(op.name for op in self.program.ops)
 
     @functools.cached_property
     def plain_columns(self) -> dict[str, int]:
@@ -109,7 +111,10 @@ def trace(
         tuple(term._replace(family=term.family and term.family.node_data()[0]) for term in terms),
     )
     structures = [tuple((a.name, a.structure) for a in group) for group in (parameters, data)]
-    return TracedModel(program, key, terms, slots, *structures), builder.constants
+    code: Any = getattr(inspect.unwrap(model.function), "__code__", type(model.function))
+    return TracedModel(
+        program, key, terms, slots, structures[0], structures[1], code
+    ), builder.constants
 
 
 def paddable_terms(

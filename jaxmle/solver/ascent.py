@@ -260,10 +260,15 @@ def _test_convergence(
     # The gains on the way give the scale of W. A curvature far below that scale is a plateau's.
     best_gain = xp.minimum(xp.maximum(before.best_gain, pending.gain), 1)
     on_plateau = (state.x0 != 0) & tolerances.is_vague(state.size, variance * best_gain)
+    collapsed = ~pending.held & tolerances.collapsed(
+        state.x, state.x0, diagonal(state.model.curvature)
+    )
     trusted = (
         (inflation < len(variance) * tolerances.most_inflation(variance))
         & (resolution < tolerances.COARSEST_RESOLUTION)
-        & ~(tolerances.diverged(state.x, state.x0, variance) | weakly_held | on_plateau).any(axis=0)
+        & ~(
+            tolerances.diverged(state.x, state.x0, variance) | weakly_held | on_plateau | collapsed
+        ).any(axis=0)
     )
 
     negligible = pending.gain <= eps**0.7 * best_gain + resolution**2

@@ -124,13 +124,14 @@ def _follow_collapse(lanes: Lanes, found: _Examination) -> None:
     ascent resumes, and takes its scale from the new start.
     """
     end = found.outcome.solution
-    collapsed = abs(end.x) < tolerances.epsilon(end.x) * abs(lanes.x0)
-    collapsed &= np.isin(end.cause, [Cause.PRECISION, Cause.POLE])[:, None] & (end.direction != 0)
+    collapsed = ~end.held & tolerances.collapsed(end.x, lanes.x0, diagonals(end.hessian))
+    collapsed &= (end.status != Status.NOT_FINITE)[:, None]
     if not len(rows := np.flatnonzero(collapsed.any(axis=1))):
         return
     found.highest[rows], rising = shrink(lanes.take(rows), end.x[rows], collapsed[rows])
     found.overtaken[rows], poles = ~rising, rows[rising]
     end.status[rows], end.cause[rows] = Status.STALLED, Cause.PRECISION
+    end.covariance[rows] = np.nan
     end.status[poles], end.cause[poles] = Status.NO_MAXIMUM, Cause.POLE
     end.direction[poles] = (-np.sign(lanes.x0) * collapsed)[poles]
 

@@ -31,4 +31,4 @@ class Cause(enum.IntEnum):
     INTEGRAL = 6  # STALLED: a numerical integral in the model failed its own check
     BOUNDS = 7  # NOT_FINITE: the start is outside the bounds, or they leave no room
     NEGATIVE = 8  # STALLED: a density is negative somewhere in its range
-    EMPTY_BIN = 9  # STALLED: a bin has counts that no template can produce
+    ASYMMETRIC = 9  # STALLED: a covariance matrix is not symmetric

@@ -41,6 +41,11 @@ def squared_resolutions(x: Numeric, x0: Numeric, curvatures: Numeric) -> Numeric
     return (array_module(x).sqrt(abs(curvatures)) * spacing(x, x0)) ** 2
 
 
+def collapsed(x: Numeric, x0: Numeric, curvatures: Numeric) -> Numeric:
+    """Whether `spacing` takes a coordinate for zero, although its error shows that it is not."""
+    return (abs(x) < epsilon(x) * abs(x0)) & (squared_resolutions(x, x0, curvatures) > epsilon(x))
+
+
 def noise(value: Numeric, resolution: Numeric) -> Numeric:
     """A difference of two values of W that is smaller than this is rounding."""
     from_x = array_module(value).minimum(resolution, COARSEST_RESOLUTION)

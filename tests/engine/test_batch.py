@@ -49,9 +49,7 @@ def test_hopeless_fits_get_their_own_status_and_disturb_nobody(images):
     assert_array_equal(fits.ok, ~spoilt)
     assert_array_equal(fits.values["x0"][~spoilt], clean.values["x0"][~spoilt])
     assert fits[1].status is jm.Status.NOT_FINITE
-    assert (
-        fits[0].status is fits[0].refit(start=dict(zip(spots.NAMES, starts[0], strict=True))).status
-    )
+    assert fits[0].status in (jm.Status.NOT_SMOOTH, jm.Status.NO_MAXIMUM)
     assert "2,058 CONVERGED" in str(fits)
     assert fits.to_frame()["status"].value_counts()["NOT_FINITE"] == 21
 

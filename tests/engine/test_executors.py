@@ -85,7 +85,7 @@ def test_a_fault_in_a_rewrite_costs_only_time(path, monkeypatch):
         monkeypatch.setattr(
             policy, *(("HOT_SECONDS", -1) if path == "fused" else ("PLAIN_SECONDS", 1))
         )
-        fit = jm.fit(model, data, START)
+        fit = jm.fit(model, data, START).refit(start=START)
         assert fit._source.executables.verified is False
     assert_line(jax.device_get(fit), data)
 

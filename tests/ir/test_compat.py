@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxmle.distributions.special import log_sigmoid
 from jaxmle.ir import compat
-from jaxmle.ir.vectorised import vector_log
 
 
 def only_equation(function):
@@ -35,7 +35,7 @@ def test_rules():
     primitive, params = only_equation(users_function())
     assert primitive.name == compat.CUSTOM_JVP
     assert compat.library_rule(params) is None
-    assert compat.library_rule(only_equation(vector_log)[1])
+    assert compat.library_rule(only_equation(log_sigmoid)[1])
     assert compat.library_rule(only_equation(jax.scipy.special.logit)[1])
 
     reverse = jax.custom_vjp(lambda x: x)
@@ -61,7 +61,8 @@ data = {"S": [0, 0.5, 1], "n": [0, 2, 7]}
 assert np.isclose(jm.fit(lambda n, S, C: poisson.logpmf(n, C * S), data, {"C": 1}).values["C"], 6)
 
 def spike(x, a):
-    return jm.observe(x, Density(lambda t: jnp.log1p(a * jnp.exp(-(((t - 5.003) / 0.003) ** 2))), 0, 10))
+    shape = lambda t: jnp.log1p(a * jnp.exp(-(((t - 5.003) / 0.0003) ** 2)))
+    return jm.observe(x, Density(shape, 0, 10))
 assert "integral" in jm.fit(spike, {"x": [1, 5.003, 9]}, {"a": 1000}, max_steps=3).message
 
 same = jax.custom_jvp(lambda a: a)

@@ -167,6 +167,8 @@ def test_a_function_with_only_a_first_derivative_in_jax():
 
     x = np.array([0.5, 1.0, 2.5])
     best = optimize.minimize_scalar(
-        lambda a: 3 * scipy_stats.gamma.logcdf(3, a) - scipy_stats.gamma.logpdf(x, a).sum(), (1, 3)
+        lambda a: 3 * scipy_stats.gamma.logcdf(3, a) - scipy_stats.gamma.logpdf(x, a).sum(),
+        bounds=(1, 3),
+        options={"xatol": 1e-9},
     )
     assert_allclose(jm.fit(model, {"x": x}, {"a": 1}).values["a"], best.x, rtol=1e-6)

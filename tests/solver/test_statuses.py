@@ -278,6 +278,7 @@ def test_nan_gradient_names_the_parameter_and_the_cure(mean):
 
     fit = failing(Status.NOT_FINITE, model, {"x": X, "y": Y}, {"gain": 1, "offset": 0})
     assert "NaN or infinite for gain." in fit.message
+    assert "observation 0 (x = 0," in fit.message
     assert "jnp.where" in fit.message
     assert np.isnan(fit.errors["offset"])
 
