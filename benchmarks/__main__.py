@@ -11,6 +11,7 @@ SUITES = [
     "spots",
     "events",
     "small",
+    "first_calls",
     "regression",
     "untuned",
     "inference",

@@ -1,7 +1,7 @@
 """Toys, limits and gradients through a batch."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -61,12 +61,13 @@ def limit() -> Row:
     return Row("Fit and CLs limit, three bins", ours, "pyhf", theirs)
 
 
-def gradient() -> Row:
+def gradients(offset: float = 0.0) -> tuple[Callable[..., Any], Callable[..., Any], np.ndarray]:
+    """Our gradient through a batch, the peer's, and the data. Each `offset` is a new model."""
     x, truth = np.linspace(0, 1, 50), np.array([2, 4, 0.5])
     ys = np.random.default_rng(0).normal(untuned.decay(x, truth), 0.02, (10_000, 50))
 
     def model(y: Any, p: Any) -> Any:
-        return norm.logpdf(y, untuned.decay(x, p), 0.02)
+        return norm.logpdf(y, untuned.decay(x, p) + offset, 0.02)
 
     def our_rates(ys: Any) -> Any:
         return jm.fit_batch(model, {"y": jm.each(ys)}, {"p": 1.1 * truth}).values["p"][:, 1]
@@ -74,16 +75,22 @@ def gradient() -> Row:
     def their_rates(ys: Any) -> Any:
         def one(y: Any) -> Any:
             return peers.optimistix_fit(
-                lambda p: (y - untuned.decay(x, p)) / 0.02, jnp.asarray(1.1 * truth)
+                lambda p: (y - untuned.decay(x, p) - offset) / 0.02, jnp.asarray(1.1 * truth)
             )[1]
 
         return jax.lax.map(one, ys, batch_size=peers.CHUNK)
 
+    def gradient_of(rates: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.jit(jax.grad(lambda ys: rates(ys).sum()))
+
+    return gradient_of(our_rates), gradient_of(their_rates), ys
+
+
+def gradient() -> Row:
+    our_gradient, their_gradient, ys = gradients()
     with jax.enable_x64():
-        (ours, found), (theirs, expected) = (
-            warm(lambda f=jax.jit(jax.grad(lambda ys, rates=rates: rates(ys).sum())): f(ys), 3)  # noqa: B008
-            for rates in (our_rates, their_rates)
-        )
+        ours, found = warm(lambda: our_gradient(ys), 3)
+        theirs, expected = warm(lambda: their_gradient(ys), 3)
     agree(found, expected, np.abs(np.asarray(expected)).max(), 1e-3)
     return Row("Gradient through 10⁴ fits", ours, "Optimistix, implicit", theirs)
 

@@ -36,7 +36,7 @@ def test_rules():
     assert primitive.name == compat.CUSTOM_JVP
     assert compat.library_rule(params) is None
     assert compat.library_rule(only_equation(log_sigmoid)[1])
-    assert compat.library_rule(only_equation(jax.scipy.special.logit)[1])
+    assert compat.library_rule(only_equation(lambda x: jax.scipy.special.xlogy(x, x))[1])
 
     reverse = jax.custom_vjp(lambda x: x)
     reverse.defvjp(lambda x: (x, None), lambda _, g: (g,))
