@@ -49,7 +49,7 @@ UNOPTIMISED_SECONDS = (
 CPU_BLOCK, GPU_BLOCK = (2**14, 1024), (2**24, 2**18)
 
 # These are for XLA's CPU compiler; other backends ignore them.
-UNOPTIMISED: Options = compat.QUICK_CODE_GENERATOR | {"xla_backend_optimization_level": 0}
+UNOPTIMISED: Options = compat.QUICK_COMPILATION
 WIDE: Options = {"xla_cpu_prefer_vector_width": 512}
 # XLA vectorises a fused sum over rows, for a fivefold gain, only if it may reorder arithmetic.
 # NaN, infinities and division keep their exact meaning. Ill-conditioned problems, which could
@@ -112,7 +112,8 @@ class Executables:
 
     @functools.cached_property
     def rewritten(self) -> Plan:
-        with lenient_promotion():
+        is_double = all(slot.dtype != np.float32 for slot in self.likelihood.traced.slots)
+        with lenient_promotion(), jax.enable_x64(is_double):
             return Plan(self.likelihood, "blocks" if self.for_one_cpu else "jets")
 
     @property
@@ -129,9 +130,12 @@ class Executables:
 
     def seconds(self, jets: bool) -> float:
         """An estimate for the value, gradient and Hessian of one lane."""
-        likelihood, size = self.likelihood, self.likelihood.layout.size
-        directions = size * (size + 1) / 2 if self.plain.forward else size
-        return likelihood.work * directions * (JETS_SECONDS if jets else PLAIN_SECONDS)
+        return self._work * (JETS_SECONDS if jets else PLAIN_SECONDS)
+
+    @functools.cached_property
+    def _work(self) -> float:
+        size = self.likelihood.layout.size
+        return self.likelihood.work * (size * (size + 1) / 2 if self.plain.forward else size)
 
     def width(self, dtype: np.dtype, jets: bool, derivatives: bool = True) -> int:
         """The most lanes that one device should run at once."""
@@ -158,11 +162,8 @@ class Executables:
                 return kernel(Data(plan, per_fit, inputs, known), requests)
 
             options = REORDERED if plan.reorderable and kernel is not kernels.expand_along else WIDE
-            if width == 1 and kernel in (
-                kernels.values,
-                kernels.expand_along,
-                kernels.failed_check,
-            ):
+            is_general = kernel not in (kernels.ascend, kernels.expand)
+            if kernel is kernels.along_pair or (width == 1 and is_general):
                 options = self._for_few_calls()
             if not self.devices or width == 1:
                 return self._jit(program, options)

@@ -1,6 +1,7 @@
 """What all executors share: the solver's requests as rows, and the ascent in steps on the host."""
 
 import abc
+import functools
 
 import jax
 import numpy as np
@@ -43,15 +44,13 @@ class Executor(abc.ABC):
     def ascend(
         self, fits: np.ndarray, x0: np.ndarray, bounds: Bounds, options: SolverOptions
     ) -> Solution:
-        columns, count = options[:ASCENT_OPTIONS], len(x0)
         if isinstance(options.max_steps, np.ndarray):
-            table = np.stack(np.broadcast_arrays(*columns), axis=1).astype(self.dtype)
+            columns = np.broadcast_arrays(*options[:ASCENT_OPTIONS])
+            table, unit = np.stack(columns, axis=1).astype(self.dtype), np.ones((1, 1), self.dtype)
         else:
-            table = _repeated(np.array([columns], self.dtype), count)
-        if self.units is None:
-            unit = _repeated(np.ones((1, 1), self.dtype), count)
-        else:
-            unit = self.units[fits, None]
+            table, unit = _shared_rows(options, self.dtype)
+            table = _repeated(table, len(x0))
+        unit = _repeated(unit, len(x0)) if self.units is None else self.units[fits, None]
         return from_rows(self.run_ascents(fits, Ascents(x0, *bounds, table, unit)), self.size)
 
     def values(self, fits: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -119,6 +118,11 @@ def _some_lanes(
 ) -> tuple[ascent.State, SolverOptions]:
     state, table = jax.tree.map(lambda a: a[..., chosen], (state, options[:ASCENT_OPTIONS]))
     return state, SolverOptions(*table)
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_rows(options: SolverOptions, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([options[:ASCENT_OPTIONS]], dtype), np.ones((1, 1), dtype)
 
 
 def _repeated(row: np.ndarray, count: int) -> np.ndarray:

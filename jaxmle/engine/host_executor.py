@@ -11,6 +11,7 @@ from jaxmle.engine.executor import Executor
 from jaxmle.engine.kernels import Ascents, Inputs, Kernel
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import SILENT, Progress
+from jaxmle.ir.derivatives import lower_triangle
 from jaxmle.ir.program import Values
 from jaxmle.objective import verification
 from jaxmle.objective.plan import Plan
@@ -19,6 +20,7 @@ from jaxmle.solver.ascent import DEFERRED, RUNNING
 from jaxmle.solver.records import QuadraticModel, SolverOptions
 from jaxmle.solver.solution import CAUSE, LOGLIK, STATUS, STEPS, WORST_OK, from_rows, row_length
 from jaxmle.solver.status import Cause, Status
+from jaxmle.solver.tolerances import STEPS_PER_ASCENT
 
 QUICK_STEPS = 64  # for the first ascent in a batch; most fits need under ten
 USUAL_STEPS = 8  # for estimates of time
@@ -67,7 +69,8 @@ class HostExecutor(Executor):
             found = program(self.blocks.inputs(fits[some], width), known, self.blocks.spread(block))
             answers[some] = np.asarray(found)[: len(fits[some])]
 
-        threaded = len(fits) * self.executables.seconds(plan.jets) > THREAD_SECONDS
+        seconds = len(fits) * self.executables.seconds(plan.jets)
+        threaded = seconds > THREAD_SECONDS and kernel is not kernels.along_pair
         self.blocks.run(work, len(fits), width, threaded)
         return answers
 
@@ -79,6 +82,30 @@ class HostExecutor(Executor):
         if len(again := np.flatnonzero(unfinished)):
             rows[again] = self.for_examination().run_ascents(fits[again], take(ascents, again))
         return rows
+
+    def _expand(
+        self, fits: np.ndarray, x: np.ndarray, exact: np.ndarray, basis: np.ndarray | None
+    ) -> QuadraticModel:
+        if basis is None or not self._takes_pairs(len(x)):
+            return super()._expand(fits, x, exact, basis)
+        rows, columns, picked = lower_triangle(self.size)
+        requests = np.empty((len(x), len(rows), 3 * self.size + 1), self.dtype)
+        requests[..., : self.size], requests[..., -1] = x[:, None], exact[:, None]
+        requests[..., self.size : -1] = np.concatenate([basis.mT[:, rows], basis.mT[:, columns]], 2)
+        lanes = np.zeros(len(x) * len(rows), int)
+        found = self._normalised(kernels.along_pair, lanes, requests.reshape(len(lanes), -1))
+        value, score, hessian = kernels.as_model(found.reshape(len(x), -1)[:, picked], self.size)
+        return QuadraticModel(value, score, -hessian)
+
+    def _takes_pairs(self, count: int) -> bool:
+        is_small = self.executables.seconds(jets=False) < policy.UNOPTIMISED_SECONDS
+        is_plain = self.problem.fits is None and not self.blocks.devices
+        return is_plain and is_small and self.likelihood.suits_jets and self._is_little(count)
+
+    def _is_little(self, count: int) -> bool:
+        """Whether so many lanes can run one at a time, which needs no program for blocks."""
+        seconds = count * (self.executables.seconds(jets=False) + policy.STEP_SECONDS / 20)
+        return not self.narrow and (count <= FEW or seconds < 4 * policy.STEP_SECONDS)
 
     def _ascents(self, fits: np.ndarray, ascents: Ascents) -> np.ndarray:
         """Choose how to run them, and verify a rewritten program when it is first used."""
@@ -139,8 +166,7 @@ class HostExecutor(Executor):
         return rows if executables.verified is not False else self._ascents(fits, ascents)
 
     def _with_fastest(self, fits: np.ndarray, ascents: Ascents, width: int) -> np.ndarray:
-        with precision.scope(self.dtype):
-            plan = self.executables.fastest
+        plan = self.executables.fastest
         lanes = width // len(self.blocks.devices or [None]) or 1
         steps = FUSED_SECONDS // (lanes * self.executables.seconds(plan.jets) + 1e-9)
         if not width or (steps < FEWEST_FUSED_STEPS and self.blocks.on_cpu):
@@ -150,7 +176,7 @@ class HostExecutor(Executor):
             )
             return rows
         self.executables.fused_widths.add(width)
-        if steps >= ascents.options[:, 0].max() or not self.blocks.on_cpu:
+        if steps >= STEPS_PER_ASCENT or not self.blocks.on_cpu:
             return self._fused(fits, ascents, plan, width)
         rows = self._fused(fits, ascents.limited(steps), plan, width)
         cut_off = (rows[:, STATUS] == Status.MAX_STEPS.value) & (ascents.options[:, 0] > steps)
@@ -161,14 +187,19 @@ class HostExecutor(Executor):
     def _fused(self, fits: np.ndarray, ascents: Ascents, plan: Plan, width: int) -> np.ndarray:
         """Blocks do not wait for their slowest lanes. Those are run again, together."""
         program = self.executables.kernel(kernels.ascend, plan, self.problem.per_fit, width)
-        rows = np.empty((len(fits), row_length(self.size)), self.dtype)
         is_brief = width == 1 and self.executables.seconds(plan.jets) < policy.STEP_SECONDS / 100
+
+        if is_brief and len(fits) == 1 and self.problem.fits is None:
+            # A hot loop of small fits would spend more on blocks than on fitting.
+            with self.blocks.running():
+                return np.array(_fetched(program(self.blocks.shared, {}, ascents.rows()), True))
+        rows = np.empty((len(fits), row_length(self.size)), self.dtype)
 
         def run(lanes: np.ndarray, deferrable: int) -> None:
             stragglers = len(lanes) > width
 
             def work(some: slice) -> None:
-                place = as_slice(lanes[some]) if len(fits) > 1 else slice(None)
+                place = as_slice(lanes[some])
                 block = Ascents(*[part[place] for part in ascents]).rows(stragglers, deferrable)
                 if (count := len(block)) < width:
                     block = padded(block, width, self.dtype)
@@ -208,14 +239,13 @@ class HostExecutor(Executor):
                 plan = executables.fastest if executables.verified else plan
             else:
                 width = min(width, NARROW * VALUES_PER_LANE)
+        elif kernel is kernels.along_pair:
+            width = len(lower_triangle(self.size)[0])
         elif kernel is kernels.expand:
             width = self._fused_width(count) // len(devices or [None])
         else:
-            # One lane at a time needs no other program, which suits any small amount of work.
-            seconds = count * (executables.seconds(jets=False) + policy.STEP_SECONDS / 20)
-            is_little = count <= FEW or seconds < 4 * policy.STEP_SECONDS
             width = min(executables.width(self.dtype, jets=False), NARROW)
-            width = 1 if is_little and not self.narrow else width
+            width = 1 if self._is_little(count) else width
         return plan, width * len(devices or [None])
 
     def _prepared(self, plan: Plan) -> Values:

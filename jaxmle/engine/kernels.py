@@ -115,6 +115,17 @@ def expand_along(objective: Objective, request: Array) -> Array:
     return _as_row(objective.expand_along(x, basis, _exact(objective, exact)))
 
 
+@_for_each_lane
+def along_pair(objective: Objective, request: Array) -> Array:
+    """(x, u, v, exact) -> `Objective.along_pair`.
+
+    A lane for each pair of columns gives what `expand_along` does. It leaves more to the host, and
+    so compiles a third sooner, which is most of the wait for a first fit.
+    """
+    x, u, v, exact = lax.split(request, [objective.likelihood.layout.size] * 3 + [1])
+    return objective.along_pair(x, u, v, _exact(objective, exact[0]))
+
+
 def _exact(objective: Objective, flag: Array) -> Array | bool:
     return flag != 0 if objective.likelihood.fisher_scoring else True
 
@@ -141,7 +152,7 @@ class Ascents(NamedTuple):
     def rows(self, stragglers: bool = False, deferrable: int = 0) -> Numeric:
         """The two arguments let a block leave its slowest lanes unfinished."""
         xp = array_module(*self)
-        policy = np.full((len(self.x0), 2), (stragglers, deferrable), self.x0.dtype)
+        policy = _policy(len(self.x0), stragglers, deferrable, self.x0.dtype)
         return xp.concatenate([*self, policy], axis=1)
 
     @staticmethod
@@ -156,6 +167,11 @@ class Ascents(NamedTuple):
         limit = xp.minimum(table[:, :1], max_steps).astype(table.dtype)
         table = xp.concatenate([limit, table[:, 1:]], axis=1)
         return self._replace(options=xp.broadcast_to(table, self.options.shape))
+
+
+@functools.lru_cache(maxsize=16)
+def _policy(count: int, stragglers: bool, deferrable: int, dtype: np.dtype) -> np.ndarray:
+    return np.full((count, 2), (stragglers, deferrable), dtype)
 
 
 def ascend(data: Data, requests: Array) -> Array:
@@ -190,6 +206,7 @@ def lengths(kernel: Kernel, size: int) -> tuple[int, int]:
     model = 1 + size + size * size
     return {
         ascend: (3 * size + ASCENT_OPTIONS + 3, row_length(size)),
+        along_pair: (3 * size + 1, 3),
         expand: (size + 1, model),
         expand_along: (model, model),
     }.get(kernel, (size, 1))

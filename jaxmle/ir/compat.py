@@ -20,10 +20,12 @@ RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
 
 # Before JAX 0.12, XLA called the C library for each float64 logarithm and power.
 HAS_VECTOR_LOG = jax.__version_info__ >= (0, 12)
-# Until JAX 0.11, XLA had an older code generator, which compiles in half the time.
-QUICK_CODE_GENERATOR: dict[str, object] = (
-    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-)
+# What makes XLA's CPU compiler quick. Short sums need no tree of partial sums, each of which is a
+# kernel to compile. Until JAX 0.11 there was also an older code generator, twice as quick.
+QUICK_COMPILATION: dict[str, object] = {
+    "xla_backend_optimization_level": 0,
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+} | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
 
 # Where the rules of mathematical functions live. Elsewhere in JAX, a rule may wrap a user's.
 _LIBRARY = re.compile(

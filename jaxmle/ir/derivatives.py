@@ -19,30 +19,32 @@ UNSUPPORTED = (TypeError, ValueError, RuntimeError)
 
 
 def expansion(
-    function: Pair, x: Array, forward: bool, width: int | None = None
+    function: Pair, x: Array, forward: bool, width: int | None = None, basis: Array | None = None
 ) -> tuple[Array, Array, Array]:
     """The value and gradient of a function's first result, and the Hessian of its second.
 
+    With a `basis`, they are those of z -> function(x + basis @ z) at z = 0.
     Forward mode costs a factor len(x) more than reverse mode, but it compiles sooner, and the
     unused branch of a `where` cannot spoil it. No more than `width` directions are worked on at
     once.
     """
-    found = exact_expansion(function, x, forward, width)
+    found = exact_expansion(function, x, forward, width, basis)
     if found is not None:
         return found
+    function, x = _along(function, x, basis)
     slope = functools.partial(gradient, lambda x: function(x)[0])
     return function(x)[0], slope(x), _differenced(slope, x)
 
 
 def exact_expansion(
-    function: Pair, x: Array, forward: bool, width: int | None = None
+    function: Pair, x: Array, forward: bool, width: int | None = None, basis: Array | None = None
 ) -> tuple[Array, Array, Array] | None:
     """None if the function has no second derivative in any mode."""
     modes: list[Callable[..., tuple[Array, Array, Array]]]
     modes = [_by_pairs, *(functools.partial(_by_columns, mode) for mode in (_push, _pull))]
     for mode in modes if forward else modes[1:] + modes[:1]:
         with contextlib.suppress(*UNSUPPORTED):
-            return mode(function, x, width)
+            return mode(function, x, basis, width)
     return None
 
 
@@ -81,26 +83,60 @@ def _pull(gradient: Function, x: Array) -> Function:
     return lambda direction: pullback(direction)[0]
 
 
-def _by_pairs(function: Pair, x: Array, width: int | None) -> tuple[Array, Array, Array]:
-    """Forward over forward mode, once for each element of the Hessian's lower triangle."""
+def _along(function: Pair, x: Array, basis: Array | None) -> tuple[Pair, Array]:
+    if basis is None:
+        return function, x
+    return lambda z: function(x + basis @ z), jnp.zeros(basis.shape[1], x.dtype)
 
-    def along(u: Array, v: Array) -> Array:
-        (values, slopes), (_, bends) = jax.jvp(lambda x: jax.jvp(function, (x,), (u,)), (x,), (v,))
-        return jnp.stack([values[0], slopes[0], bends[1]])
 
-    eye, (rows, columns) = np.eye(len(x), dtype=x.dtype), np.tril_indices(len(x))
-    place = np.zeros(eye.shape, np.int32)
+def along_pair(function: Pair, x: Array, u: Array, v: Array) -> Array:
+    """The value, the slope along u, and the second derivative along u and v."""
+    (values, slopes), (_, bends) = jax.jvp(lambda x: jax.jvp(function, (x,), (u,)), (x,), (v,))
+    return lax.concatenate([lax.reshape(a, (1,)) for a in (values[0], slopes[0], bends[1])], 0)
+
+
+@functools.lru_cache(maxsize=32)
+def lower_triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Its rows and columns, and where the value, the gradient and the Hessian are among the
+    flattened results of `along_pair` for all of them.
+    """
+    (rows, columns), place = np.tril_indices(size), np.zeros((size, size), int)
     place[rows, columns] = place[columns, rows] = range(len(rows))
-    found = _mapped(along, width, eye[rows], eye[columns])
-    picked = [0, *(3 * place.diagonal() + 1), *(3 * place.ravel() + 2)]
-    flat = found.ravel().at[np.array(picked, np.int32)].get(mode="promise_in_bounds")
-    return flat[0], flat[1 : 1 + len(x)], flat[1 + len(x) :].reshape(eye.shape)
+    return rows, columns, np.array([0, *(3 * place.diagonal() + 1), *(3 * place.ravel() + 2)])
+
+
+def _by_pairs(
+    function: Pair, x: Array, basis: Array | None, width: int | None
+) -> tuple[Array, Array, Array]:
+    """Forward over forward mode, once for each element of the Hessian's lower triangle."""
+    size = len(x) if basis is None else basis.shape[1]
+    *pairs, picked = lower_triangle(size)
+    eye = np.eye(size, dtype=x.dtype)
+    found = _mapped(
+        functools.partial(along_pair, function, x),
+        width,
+        *(eye[i] if basis is None else _rows(basis.T, i) for i in pairs),
+    )
+    flat = _rows(found.ravel(), picked)
+    return flat[0], flat[1 : 1 + size], flat[1 + size :].reshape(size, size)
+
+
+def _rows(array: Array, index: np.ndarray) -> Array:
+    """`array[index]`, as one operation."""
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, array.ndim)), (0,), (0,))
+    rows = index.astype(np.int32)[:, None]
+    return lax.gather(array, rows, numbers, (1, *array.shape[1:]), mode="promise_in_bounds")
 
 
 def _by_columns(
-    mode: Callable[[Function, Array], Function], function: Pair, x: Array, width: int | None
+    mode: Callable[[Function, Array], Function],
+    function: Pair,
+    x: Array,
+    basis: Array | None,
+    width: int | None,
 ) -> tuple[Array, Array, Array]:
     """Either mode over reverse mode, once for each column of the Hessian."""
+    function, x = _along(function, x, basis)
     column = mode(jax.grad(lambda x: function(x)[1]), x)
     hessian = _mapped(column, width, jnp.eye(len(x), dtype=x.dtype))
     return *jax.value_and_grad(lambda x: function(x)[0])(x), (hessian + hessian.T) / 2

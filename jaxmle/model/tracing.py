@@ -69,7 +69,9 @@ class TracedModel:
     @functools.cached_property
     def outline(self) -> Hashable:
         """What stays the same when only the number of rows changes."""
-        return self.code, tuple(op.name for op in self.program.ops)
+        program = self.program
+        ops = tuple((op.name, op.inputs) for op in program.ops)
+        return self.code, ops, tuple(value.tobytes() for value in program.literals.values())
 
     @functools.cached_property
     def plain_columns(self) -> dict[str, int]:

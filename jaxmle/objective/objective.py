@@ -16,13 +16,11 @@ from jaxmle.ir.row_blocks import Part
 from jaxmle.model.terms import Term
 from jaxmle.objective.plan import INVALID, Plan
 from jaxmle.solver.arrays import Tree
-from jaxmle.solver.linalg import LARGEST_UNROLLED, total
 from jaxmle.solver.records import QuadraticModel
 
 WORKING_ELEMENTS = 2**23  # in one array of derivatives from JAX's own transforms
 OVERLAP = -2  # the key, among the values of a block, of how many rows the previous block also had
 
-Point = Callable[[Array], Array]
 Choice = Callable[[Term], bool]
 
 
@@ -53,7 +51,7 @@ class Objective:
     def value_grad_hessian(self, x: Array, exact: Array | bool = True) -> QuadraticModel:
         """Where `exact` is false, terms with a closed form give their expected information."""
         if not self.plan.jets:
-            return self._by_transforms(lambda z: z, x, exact, _every)
+            return self._by_transforms(x, None, exact, _every)
         sums = self.total(lambda part, block: self._by_jets(part, block, x, exact))
         return QuadraticModel(self._checked(sums[0]), sums[1], -sums[2])
 
@@ -61,19 +59,28 @@ class Objective:
         self, x: Array, basis: Array, exact: Array | bool = True, chosen: Choice = _every
     ) -> QuadraticModel:
         """`value_grad_hessian` of z -> W(x + basis @ z) at z = 0, for the chosen terms."""
-        origin = jnp.zeros(basis.shape[1], x.dtype)
-        return self._by_transforms(lambda z: _moved(x, basis, z), origin, exact, chosen)
+        return self._by_transforms(x, basis, exact, chosen)
+
+    def along_pair(self, x: Array, u: Array, v: Array, exact: Array | bool) -> Array:
+        """`derivatives.along_pair` of W. The model must allow forward mode."""
+
+        def function(x: Array) -> tuple[Array, Array]:
+            value, curved = self.total(lambda part, block: self._value(part, block, x, exact))
+            return self._checked(value), curved
+
+        return derivatives.along_pair(function, x, u, v)
 
     def _by_transforms(
-        self, point: Point, z: Array, exact: Array | bool, chosen: Choice
+        self, x: Array, basis: Array | None, exact: Array | bool, chosen: Choice
     ) -> QuadraticModel:
         def expand(part: Part[Term], block: Values) -> tuple[Array, Array, Array]:
             elements = self.likelihood.largest * (part.block or 1) // (part.length or 1)
             return derivatives.expansion(
-                lambda z: self._value(part, block, point(z), exact),
-                z,
+                lambda x: self._value(part, block, x, exact),
+                x,
                 self.plan.forward,
-                max(1, WORKING_ELEMENTS // max(elements, len(z))),
+                max(1, WORKING_ELEMENTS // max(elements, len(x))),
+                basis,
             )
 
         value, score, hessian = self.total(expand, chosen)
@@ -134,7 +141,7 @@ class Objective:
 
         def summed(exact: Array | bool) -> Array:
             arrays = (counted(part, t, values, [_stand_in(t, values, exact)])[0] for t in terms)
-            return functools.reduce(jnp.add, map(jnp.sum, arrays))
+            return functools.reduce(jnp.add, (lax.reduce_sum(a, range(a.ndim)) for a in arrays))
 
         value = summed(True)
         return value, summed(exact) if any(term.information for term in terms) else value
@@ -171,13 +178,6 @@ def counted(part: Part[Term], term: Term, values: Values, arrays: list[Array]) -
         fresh = lax.broadcasted_iota(np.int32, shape, 0) >= seen
         arrays = [jnp.where(fresh, array, 0) for array in arrays]
     return arrays
-
-
-def _moved(x: Array, basis: Array, z: Array) -> Array:
-    """x + basis @ z. Written out, a small product fuses with what follows, and compiles sooner."""
-    if len(z) > LARGEST_UNROLLED:
-        return x + basis @ z
-    return x + total(basis.T * z[:, None])
 
 
 def _add(a: Tree, b: Tree) -> Tree:
@@ -225,11 +225,10 @@ def _stand_in(term: Term, values: Values, exact: Array | bool) -> Array:
     rows = jnp.asarray(values[term.rows])
     if exact is True or not term.information:
         return rows
-    bowl = sum(
-        lax.stop_gradient(values[weight]) * (values[v] - lax.stop_gradient(values[v])) ** 2
-        for weight, v in term.information
-    )
-    return jnp.where(exact, rows, -0.5 * bowl)
+    shifts = [(w, values[v] - lax.stop_gradient(values[v])) for w, v in term.information]
+    bowls = (lax.stop_gradient(-0.5 * values[w]) * lax.square(shift) for w, shift in shifts)
+    bowl = functools.reduce(jnp.add, bowls)
+    return bowl if exact is False else lax.select(exact, rows, bowl)
 
 
 def is_differenced(plan: Plan) -> bool:
