@@ -1,5 +1,6 @@
 """The executor of plain calls: it chooses between steps on the host and a fused loop."""
 
+import functools
 import os
 
 import numpy as np
@@ -13,8 +14,9 @@ from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import SILENT, Progress
 from jaxmle.ir.derivatives import lower_triangle
 from jaxmle.ir.program import Values
+from jaxmle.model.checks import has_invalid_values
 from jaxmle.objective import verification
-from jaxmle.objective.plan import Plan
+from jaxmle.objective.plan import INVALID, Plan
 from jaxmle.solver.arrays import Numeric, take
 from jaxmle.solver.ascent import DEFERRED, RUNNING
 from jaxmle.solver.records import QuadraticModel, SolverOptions
@@ -61,6 +63,8 @@ class HostExecutor(Executor):
         plan, width = self._plan_and_width(kernel, len(fits))
         program = self.executables.kernel(kernel, plan, self.problem.per_fit, width)
         known = self._prepared(plan) if kernel is kernels.expand else {}
+        if kernel is kernels.along_pair and self._is_valid:
+            known = {INVALID: None}  # which leaves the check out of the program
         answers = np.empty((len(fits), kernels.lengths(kernel, self.size)[1]), self.dtype)
 
         def work(some: slice) -> None:
@@ -97,9 +101,14 @@ class HostExecutor(Executor):
         value, score, hessian = kernels.as_model(found.reshape(len(x), -1)[:, picked], self.size)
         return QuadraticModel(value, score, -hessian)
 
+    @functools.cached_property
+    def _is_valid(self) -> bool:
+        inputs = [a if a is None else np.asarray(a) for a in self.problem.inputs[: len(self.likelihood.traced.slots)]]
+        return not any(has_invalid_values(self.likelihood, inputs).values())
+
     def _takes_pairs(self, count: int) -> bool:
         is_small = self.executables.seconds(jets=False) < policy.UNOPTIMISED_SECONDS
-        is_plain = self.problem.fits is None and not self.blocks.devices
+        is_plain = self.problem.fits is None and self.blocks.on_cpu and not self.blocks.devices
         return is_plain and is_small and self.likelihood.suits_jets and self._is_little(count)
 
     def _is_little(self, count: int) -> bool:

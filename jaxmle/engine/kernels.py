@@ -38,13 +38,14 @@ class Data(NamedTuple):
     inputs: Inputs
     known: Values  # what has been prepared already
 
-    def across_lanes(self, width: int) -> Callable[..., Tree]:
-        """A `vmap` for functions of an objective and of arrays whose last axis is the lanes."""
+    def across_lanes(self, width: int, axis: int) -> Callable[..., Tree]:
+        """A `vmap` for functions of an objective and of arrays whose `axis` is the lanes."""
         plan, per_fit, inputs, known = self
         if width == 1:
             only = Objective(plan, plan.prepare(lane_inputs(inputs, per_fit, 0), known))
             return lambda function, *arrays: jax.tree.map(
-                lambda a: a[..., None], function(only, *(a[..., 0] for a in arrays))
+                lambda a: lax.expand_dims(a, [axis]),
+                function(only, *(lax.squeeze(a, [axis]) for a in arrays)),
             )
         varying = plan.depends(per_fit)
 
@@ -59,7 +60,7 @@ class Data(NamedTuple):
             def lane(own: Values, arrays: Sequence[Array]) -> Tree:
                 return function(Objective(plan, shared | own), *arrays)
 
-            return jax.vmap(lane, (0, -1), -1)(own, arrays)
+            return jax.vmap(lane, (0, axis), axis)(own, arrays)
 
         return across
 
@@ -80,8 +81,7 @@ def lane_inputs(inputs: Inputs, per_fit: PerFit, index: Numeric) -> tuple[Numeri
 def _for_each_lane(function: Callable[[Objective, Array], Array]) -> Kernel:
     @functools.wraps(function)
     def kernel(data: Data, requests: Array) -> Array:
-        answers: Array = data.across_lanes(len(requests))(function, requests.T)
-        return answers.T
+        return data.across_lanes(len(requests), 0)(function, requests)
 
     return kernel
 
@@ -176,7 +176,7 @@ def _policy(count: int, stragglers: bool, deferrable: int, dtype: np.dtype) -> n
 
 def ascend(data: Data, requests: Array) -> Array:
     """`Ascents.rows` -> the rows of solutions: the model and the solver, fused in one loop."""
-    width, across = len(requests), data.across_lanes(len(requests))
+    width, across = len(requests), data.across_lanes(len(requests), -1)
     x0, lower, upper, table, unit = (
         part.T for part in Ascents.of(requests, data.plan.likelihood.layout.size)
     )

@@ -113,6 +113,9 @@ def _solve(
     if x0.size:
         solver = _in_lanes(functools.partial(_maximise, executables, options), per_fit)
         outcome = outcome_of(solver(fixed, jnp.concatenate([start, *box], axis=1)), size)
+        # Only a fit that went to the host has a basis of its own.
+        end, basis = outcome
+        outcome = Outcome(end, jnp.where(jnp.isnan(basis), end.basis, basis))
         if likelihood.weighted:
             units = jnp.broadcast_to(likelihood.weight_unit(fixed, per_fit), len(x0))
     else:
@@ -166,8 +169,8 @@ def _maximise(
 
     def solved(inputs: Inputs, rows: Array, quick: Array | bool) -> Array:
         def shortcut(answer: Array) -> tuple[Array, Array]:
-            end = from_rows(answer, size)
-            return quick | ~needs_more(end, rows).any(), outcome_rows(Outcome(end, end.basis))
+            needless = quick | ~needs_more(from_rows(answer, size), rows).any()
+            return needless, jnp.pad(answer, ((0, 0), (0, size**2)), constant_values=np.nan)
 
         block = _Block(executables, per_fit, inputs, width)
         x0, lower, upper = jnp.split(rows, 3, axis=1)
@@ -187,7 +190,7 @@ def _maximise(
         index = lax.cond(
             quick,
             lambda: number * width + jnp.arange(width, dtype=np.int32),
-            lambda: jnp.nonzero(pending, size=width, fill_value=count)[0].astype(np.int32),
+            lambda: lax.sort(jnp.where(pending, jnp.arange(count, dtype=np.int32), count))[:width],
         )
         # A start of NaN ends a spare lane at once.
         some = rows.at[index].get(mode="fill", fill_value=np.nan)
@@ -293,7 +296,7 @@ class _Block(NamedTuple):
 def _unless_wrong(executables: Executables, data: Data, requests: Array, rows: Array) -> Array:
     """The rows, marked as UNVERIFIED if plain JAX disagrees about the first that converged."""
     size = executables.likelihood.layout.size
-    lane = jnp.argmax(from_rows(rows, size).ok)
+    lane = jnp.argmin(rows[:, STATUS])
     end, ascents = from_rows(rows[lane], size), take(Ascents.of(requests, size), lane)
     model = QuadraticModel(end.loglik, end.score, -end.hessian)
     direction = verification.direction_at(end.x, model.curvature)

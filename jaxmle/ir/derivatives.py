@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxmle.solver.arrays import Tree
 
 Function = Callable[[Array], Array]
-Pair = Callable[[Array], tuple[Array, Array]]
+Pair = Callable[[Array], tuple[Array, Array]]  # each result stands for the sum of its elements
 
 # What is raised for a `while_loop` in reverse mode, or a `custom_vjp` in forward mode.
 UNSUPPORTED = (TypeError, ValueError, RuntimeError)
@@ -84,15 +84,20 @@ def _pull(gradient: Function, x: Array) -> Function:
 
 
 def _along(function: Pair, x: Array, basis: Array | None) -> tuple[Pair, Array]:
-    if basis is None:
-        return function, x
-    return lambda z: function(x + basis @ z), jnp.zeros(basis.shape[1], x.dtype)
+    """The function's two sums, as a function of z."""
+
+    def sums(z: Array) -> tuple[Array, Array]:
+        first, second = function(z if basis is None else x + basis @ z)
+        return first.sum(), second.sum()
+
+    return sums, x if basis is None else jnp.zeros(basis.shape[1], x.dtype)
 
 
 def along_pair(function: Pair, x: Array, u: Array, v: Array) -> Array:
     """The value, the slope along u, and the second derivative along u and v."""
     (values, slopes), (_, bends) = jax.jvp(lambda x: jax.jvp(function, (x,), (u,)), (x,), (v,))
-    return lax.concatenate([lax.reshape(a, (1,)) for a in (values[0], slopes[0], bends[1])], 0)
+    stacked = [lax.reshape(a, (1, a.size)) for a in (values[0], slopes[0], bends[1])]
+    return lax.reduce_sum(lax.concatenate(stacked, 0), [1])
 
 
 @functools.lru_cache(maxsize=32)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.model.binding import CLUSTERS, FACTORS, WEIGHTS
@@ -94,12 +93,12 @@ def has_invalid_values(likelihood: Likelihood, inputs: Sequence[Numeric]) -> dic
     The result has a flag for each input that can have such a mistake.
     """
     # A NaN that is only compared, as in `group == 2`, would pass for a number.
-    flags = {i: jnp.isnan(inputs[i]).any() for i in likelihood.only_compared}
+    flags = {i: (inputs[i] != inputs[i]).any() for i in likelihood.only_compared}
     for i, length in likelihood.indexed_lengths.items():
         flags[i] = _out_of_range(inputs[i], length).any()
     for i, slot in enumerate(likelihood.traced.slots):
         if slot.name == CLUSTERS:
-            flags[i] = jnp.isnan(inputs[i]).any()
+            flags[i] = (inputs[i] != inputs[i]).any()
         elif slot.name in FACTORS:
             flags[i] = ~(inputs[i].sum() > 0 if slot.name == WEIGHTS else inputs[i].min() >= 0)
     return flags

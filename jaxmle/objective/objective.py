@@ -18,6 +18,7 @@ from jaxmle.objective.plan import INVALID, Plan
 from jaxmle.solver.arrays import Tree
 from jaxmle.solver.records import QuadraticModel
 
+MOST_UNSUMMED = 4096
 WORKING_ELEMENTS = 2**23  # in one array of derivatives from JAX's own transforms
 OVERLAP = -2  # the key, among the values of a block, of how many rows the previous block also had
 
@@ -46,7 +47,9 @@ class Objective:
         return values[term.value], term.distribution([values[v] for v in term.parameters])
 
     def value(self, x: Array) -> Array:
-        return self._checked(self.total(lambda part, block: self._value(part, block, x)[0]))
+        return self._checked(
+            self.total(lambda part, block: self._summands(part, block, x)[0].sum())
+        )
 
     def value_grad_hessian(self, x: Array, exact: Array | bool = True) -> QuadraticModel:
         """Where `exact` is false, terms with a closed form give their expected information."""
@@ -64,11 +67,10 @@ class Objective:
     def along_pair(self, x: Array, u: Array, v: Array, exact: Array | bool) -> Array:
         """`derivatives.along_pair` of W. The model must allow forward mode."""
 
-        def function(x: Array) -> tuple[Array, Array]:
-            value, curved = self.total(lambda part, block: self._value(part, block, x, exact))
-            return self._checked(value), curved
+        def of_block(part: Part[Term], block: Values) -> Array:
+            return derivatives.along_pair(lambda x: self._summands(part, block, x, exact), x, u, v)
 
-        return derivatives.along_pair(function, x, u, v)
+        return self._checked(self.total(of_block))
 
     def _by_transforms(
         self, x: Array, basis: Array | None, exact: Array | bool, chosen: Choice
@@ -76,7 +78,7 @@ class Objective:
         def expand(part: Part[Term], block: Values) -> tuple[Array, Array, Array]:
             elements = self.likelihood.largest * (part.block or 1) // (part.length or 1)
             return derivatives.expansion(
-                lambda x: self._value(part, block, x, exact),
+                lambda x: self._summands(part, block, x, exact),
                 x,
                 self.plan.forward,
                 max(1, WORKING_ELEMENTS // max(elements, len(x))),
@@ -132,15 +134,18 @@ class Objective:
         invalid = self.prepared.get(INVALID)
         return value if invalid is None else value + invalid
 
-    def _value(
+    def _summands(
         self, part: Part[Term], block: Values, x: Array, exact: Array | bool = True
     ) -> tuple[Array, Array]:
-        """W, and a function whose Hessian is W's, or if not `exact` minus the information."""
+        """Of W, and of a function whose Hessian is W's or, if not `exact`, minus the information."""
         terms = [t._replace(information=()) if exact is True else t for t in part.terms]
         values = self.evaluate(x, [v for term in terms for v in term.summed_variables()], block)
 
         def summed(exact: Array | bool) -> Array:
-            arrays = (counted(part, t, values, [_stand_in(t, values, exact)])[0] for t in terms)
+            arrays = [counted(part, t, values, [_stand_in(t, values, exact)])[0] for t in terms]
+            # Left unsummed, a few rows share one sum with their derivatives, and compile sooner.
+            if len(arrays) == 1 and arrays[0].size <= MOST_UNSUMMED:
+                return arrays[0]
             return functools.reduce(jnp.add, (lax.reduce_sum(a, range(a.ndim)) for a in arrays))
 
         value = summed(True)

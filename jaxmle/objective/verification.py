@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmle.solver import tolerances
 from jaxmle.solver.arrays import Numeric, array_module, diagonals
+from jaxmle.solver.linalg import dot, times, total
 from jaxmle.solver.records import QuadraticModel
 
 
@@ -35,14 +36,14 @@ def agrees(
     move a result by more than the solver's last step does.
     """
     xp, eps, v = array_module(*reference), tolerances.epsilon(x), direction[:, 0]
-    resolution = xp.sqrt(tolerances.squared_resolutions(x, x, diagonals(model.curvature)).sum())
-    slack = tolerances.small_decrement(4 * resolution)
-    found = model.value, model.score @ v, v @ model.curvature @ v
+    squares = tolerances.squared_resolutions(x, x, diagonals(model.curvature))
+    slack = tolerances.small_decrement(4 * xp.sqrt(total(squares)))
+    found = model.value, dot(model.score, v), dot(v, times(model.curvature, v))
     expected = reference.value, reference.score[0], reference.curvature[0, 0]
     allowed = (
         slack + eps**0.5 * abs(model.value),
-        slack * (len(x) + abs(model.score) @ v),
-        slack * (1 + v @ abs(model.curvature) @ v),
+        slack * (len(x) + dot(abs(model.score), v)),
+        slack * (1 + dot(v, times(abs(model.curvature), v))),
     )
     value, slope, bend = (
         abs(a - b) <= most for a, b, most in zip(found, expected, allowed, strict=True)

@@ -81,9 +81,9 @@ def to_rows(solution: Solution, lanes_last: bool = False) -> Numeric:
 def from_rows(rows: Numeric, size: int) -> Solution:
     """The large fields are views of the rows."""
     score, along, matrices = VECTORS + size, VECTORS + 2 * size, VECTORS + 3 * size
-    held = rows[..., along:matrices] == HELD
-    direction = array_module(rows).where(held, 0, rows[..., along:matrices])
-    both = rows[..., matrices:].reshape(*rows.shape[:-1], 2, size, size)
+    direction = rows[..., along:matrices]
+    held, both = direction == HELD, rows[..., matrices:].reshape(*rows.shape[:-1], 2, size, size)
+    direction = array_module(rows).where(held, 0, direction)
     codes = rows[..., STATUS:VECTORS].astype(np.int32)
     return Solution(
         rows[..., LOGLIK], codes[..., 0], codes[..., 1], codes[..., 2], rows[..., VECTORS:score],
