@@ -5,10 +5,9 @@ A block has a fixed number of lanes, its width, so a new number of fits compiles
 
 import collections
 import concurrent.futures
-import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -53,17 +52,6 @@ class Blocks:
         """The lanes of a batch go to the devices. A single fit's rows are there instead."""
         return block if self.problem.fits is None else placement.spread(block, self.devices, True)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """The precision to run programs in, and the cure for an error that a model raises."""
-        try:
-            with precision.scope(self.dtype):
-                yield
-        except Exception as error:
-            if compat.came_from_callback(error):
-                raise ValueError(_RAISED) from error
-            raise
-
     def run(
         self, work: Callable[[slice], None], count: int, width: int, threaded: bool = True
     ) -> None:
@@ -73,9 +61,13 @@ class Blocks:
 
         def drain() -> None:
             try:
-                with self.running():
+                with precision.scope(self.dtype):
                     while (first := _pop(queue)) is not None:
                         work(slice(first, first + width))
+            except Exception as error:
+                if compat.came_from_callback(error):
+                    raise ValueError(_RAISED) from error
+                raise
             finally:
                 queue.clear()
 

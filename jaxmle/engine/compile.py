@@ -26,7 +26,7 @@ from jaxmle.model import checks
 from jaxmle.model.likelihood import Likelihood
 from jaxmle.model.tracing import TracedModel
 from jaxmle.objective.plan import Plan
-from jaxmle.solver.arrays import lenient_promotion
+from jaxmle.solver.arrays import Numeric, lenient_promotion
 
 Free = tuple[Sequence[int], ...]  # for each parameter array, the flat positions that are fitted
 Options = dict[str, object]
@@ -96,6 +96,9 @@ class Executables:
             float
         )  # by the width that fusing would use
         self.fused_widths = set[int]()
+        self.small_loop: Callable[[Inputs, Values, Numeric], Array] | None = (
+            None  # see `ascend_small`
+        )
         self._programs = RecentlyUsed[Hashable, Callable[..., Any]](CACHED_PROGRAMS)
 
     @property
@@ -154,7 +157,7 @@ class Executables:
 
     def kernel(
         self, kernel: Kernel, plan: Plan, per_fit: PerFit, width: int
-    ) -> Callable[[Inputs, Values, Array], Array]:
+    ) -> Callable[[Inputs, Values, Numeric], Array]:
         """With devices, the lanes of a block are spread over them, or else the rows of one fit."""
 
         def make() -> Callable[..., Array]:

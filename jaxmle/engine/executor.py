@@ -48,7 +48,7 @@ class Executor(abc.ABC):
             columns = np.broadcast_arrays(*options[:ASCENT_OPTIONS])
             table, unit = np.stack(columns, axis=1).astype(self.dtype), np.ones((1, 1), self.dtype)
         else:
-            table, unit = _shared_rows(options, self.dtype)
+            table, unit = shared_rows(options, self.dtype)
             table = _repeated(table, len(x0))
         unit = _repeated(unit, len(x0)) if self.units is None else self.units[fits, None]
         return from_rows(self.run_ascents(fits, Ascents(x0, *bounds, table, unit)), self.size)
@@ -121,7 +121,8 @@ def _some_lanes(
 
 
 @functools.lru_cache(maxsize=64)
-def _shared_rows(options: SolverOptions, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+def shared_rows(options: SolverOptions, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The `options` and the `unit` of unweighted `Ascents`, for one lane."""
     return np.array([options[:ASCENT_OPTIONS]], dtype), np.ones((1, 1), dtype)
 
 

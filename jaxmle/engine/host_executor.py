@@ -8,7 +8,7 @@ import numpy as np
 from jaxmle.engine import compile as policy
 from jaxmle.engine import evaluate, kernels, precision
 from jaxmle.engine.blocks import Blocks, as_slice, padded
-from jaxmle.engine.executor import Executor
+from jaxmle.engine.executor import Executor, shared_rows
 from jaxmle.engine.kernels import Ascents, Inputs, Kernel
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import SILENT, Progress
@@ -20,7 +20,16 @@ from jaxmle.objective.plan import INVALID, Plan
 from jaxmle.solver.arrays import Numeric, take
 from jaxmle.solver.ascent import DEFERRED, RUNNING
 from jaxmle.solver.records import QuadraticModel, SolverOptions
-from jaxmle.solver.solution import CAUSE, LOGLIK, STATUS, STEPS, WORST_OK, from_rows, row_length
+from jaxmle.solver.solution import (
+    CAUSE,
+    LOGLIK,
+    STATUS,
+    STEPS,
+    WORST_OK,
+    Solution,
+    from_rows,
+    row_length,
+)
 from jaxmle.solver.status import Cause, Status
 from jaxmle.solver.tolerances import STEPS_PER_ASCENT
 
@@ -103,7 +112,10 @@ class HostExecutor(Executor):
 
     @functools.cached_property
     def _is_valid(self) -> bool:
-        inputs = [a if a is None else np.asarray(a) for a in self.problem.inputs[: len(self.likelihood.traced.slots)]]
+        inputs = [
+            a if a is None else np.asarray(a)
+            for a in self.problem.inputs[: len(self.likelihood.traced.slots)]
+        ]
         return not any(has_invalid_values(self.likelihood, inputs).values())
 
     def _takes_pairs(self, count: int) -> bool:
@@ -198,10 +210,8 @@ class HostExecutor(Executor):
         program = self.executables.kernel(kernels.ascend, plan, self.problem.per_fit, width)
         is_brief = width == 1 and self.executables.seconds(plan.jets) < policy.STEP_SECONDS / 100
 
-        if is_brief and len(fits) == 1 and self.problem.fits is None:
-            # A hot loop of small fits would spend more on blocks than on fitting.
-            with self.blocks.running():
-                return np.array(_fetched(program(self.blocks.shared, {}, ascents.rows()), True))
+        if is_brief and self.problem.fits is None and self.executables.verified:
+            self.executables.small_loop = program
         rows = np.empty((len(fits), row_length(self.size)), self.dtype)
 
         def run(lanes: np.ndarray, deferrable: int) -> None:
@@ -265,6 +275,28 @@ class HostExecutor(Executor):
             with precision.scope(self.dtype):
                 self.known[plan] = self.executables.program(_prepare, plan)(self.blocks.shared)
         return self.known[plan]
+
+
+def ascend_small(problem: Problem, options: SolverOptions) -> Solution | None:
+    """The first ascent of a small single fit whose loop has been fused and verified, or else None.
+
+    It is what a `HostExecutor` would do, less the choices, which take longer than such a fit.
+    """
+    program, settings = problem.executables.small_loop, problem.settings
+    if program is None or settings.devices or problem.likelihood.weighted:
+        return None
+    tail = _request_tail(options, settings.dtype)
+    request = np.concatenate([problem.start, problem.lower, problem.upper, tail], dtype=tail.dtype)
+    with precision.scope(settings.dtype):
+        return from_rows(
+            _fetched(program(problem.inputs, {}, request[None]), True)[0], len(problem.lower)
+        )
+
+
+@functools.lru_cache(maxsize=16)
+def _request_tail(options: SolverOptions, dtype: np.dtype) -> np.ndarray:
+    none = np.zeros((1, 0), dtype)
+    return Ascents(none, none, none, *shared_rows(options, dtype)).rows()[0]
 
 
 def _prepare(plan: Plan, inputs: Inputs) -> Values:

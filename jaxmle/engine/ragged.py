@@ -62,8 +62,8 @@ def update_source(
     if isinstance(source, Problem):
         # Where a runaway stopped, W may be so flat that rounding alone makes a maximum.
         x, ran_away = record.solution.x, record.solution.status == Status.NO_MAXIMUM.value
-        if not precision.under_transform() and ran_away.any():
-            x = np.where(np.asarray(ran_away)[..., None], source.start, x)
+        if not isinstance(ran_away, jax.core.Tracer) and np.count_nonzero(ran_away):
+            x = array_module(x, source.start).where(ran_away[..., None], source.start, x)
     if isinstance(source, Problem) and (source.fits is None or data is None):
         return update_problem(source, x, data, start, fixed)
     old = source.data if isinstance(source, Ragged) else as_data(arguments_of(source, source.start))

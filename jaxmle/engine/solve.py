@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxmle.engine import driver, evaluate, precision, reuse
 from jaxmle.engine.coupling import log_densities
-from jaxmle.engine.host_executor import HostExecutor
+from jaxmle.engine.host_executor import HostExecutor, ascend_small
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import SILENT, Progress
 from jaxmle.engine.traced_executor import solve_traced
@@ -31,8 +31,8 @@ def solve(problem: Problem, warm: bool = False) -> Solution:
         return solve_traced(warm_started(problem), options)
     solution = (_solve_single if problem.fits is None else _solve_batch)(problem, options)
     for field in solution:
-        if isinstance(field, np.ndarray):
-            field.flags.writeable = False
+        if type(field) is np.ndarray:
+            field.setflags(write=False)
     return solution
 
 
@@ -74,6 +74,13 @@ class _Covariance:
 
 
 def _solve_single(problem: Problem, options: SolverOptions) -> Solution:
+    if problem.executables.small_loop and _needs_only_an_ascent(problem):
+        end = ascend_small(problem, driver.first_ascent(options))
+        if end is not None and end.status == Status.CONVERGED.value:
+            even = problem.likelihood.symmetries.even
+            if even is None or not (even & (end.x * problem.start < 0)).any():
+                return end
+
     with Progress(None, problem.settings.progress) as progress:
 
         def solved(problem: Problem, options: SolverOptions) -> Solution:
@@ -87,6 +94,13 @@ def _solve_single(problem: Problem, options: SolverOptions) -> Solution:
                 return stand_in.restricted(end)
         end = solved(problem, options)
     return _explained(problem, end) if end.status == Status.NOT_FINITE.value else end
+
+
+def _needs_only_an_ascent(problem: Problem) -> bool:
+    """Whether the driver has nothing to add to a first ascent that converged."""
+    likelihood, settings = problem.likelihood, problem.settings
+    is_plain = settings.covariance == "hessian" and settings.optimizer is None
+    return is_plain and not likelihood.program.checks and likelihood.symmetries.periods is None
 
 
 def _explained(problem: Problem, end: Solution) -> Solution:
