@@ -23,12 +23,16 @@ class Row(NamedTuple):
         )
 
 
+WARM_UP = 1.5  # seconds, in which a small model becomes hot and is fused
 HEADER = "| Workload | jaxmle | Peer | Peer's time | Ratio | Remark |\n" + "|---" * 6 + "|"
 
 
 def warm(call: Callable[[], Any], repeats: int = 5, loops: int = 1) -> tuple[float, Any]:
-    """The median time of a call that has run once before, and its result."""
+    """The median time of a call that has run for a while before, and its result."""
     result, times = jax.block_until_ready(call()), []
+    began = time.perf_counter()
+    while time.perf_counter() - began < WARM_UP and repeats > 1:
+        jax.block_until_ready(call())
     for _ in range(repeats):
         began = time.perf_counter()
         for _ in range(loops):

@@ -41,6 +41,7 @@ STEP_SECONDS, LANE_SECONDS = 5e-4, 2e-7  # the solver on NumPy: a step, and an e
 PLAIN_SECONDS, JETS_SECONDS = 2e-9, 3e-11  # one element of one derivative
 HOT_SECONDS = 0.3  # a model that has spent this long on the host is likely to spend much more
 FUSE_SECONDS = 1.0  # a call that will take this long on the host pays for the compilation itself
+HEAVY_SECONDS = 0.01  # a slower evaluation is rewritten at once, and checked
 UNOPTIMISED_SECONDS = (
     1e-3  # a quicker evaluation is compiled without optimisation, in half the time
 )

@@ -56,6 +56,10 @@ class Executor(abc.ABC):
     def values(self, fits: np.ndarray, x: np.ndarray) -> np.ndarray:
         return self._normalised(kernels.values, fits, x)[:, 0]
 
+    def values_around(self, fits: np.ndarray, points: np.ndarray) -> np.ndarray:
+        flat = points.reshape(-1, self.size)
+        return self.values(fits.repeat(points.shape[1]), flat).reshape(points.shape[:2])
+
     def expand_along(self, fits: np.ndarray, x: np.ndarray, basis: np.ndarray) -> QuadraticModel:
         return self._expand(fits, x, np.ones(len(x), bool), basis)
 

@@ -37,7 +37,7 @@ QUICK_STEPS = 64  # for the first ascent in a batch; most fits need under ten
 USUAL_STEPS = 8  # for estimates of time
 FEW = 8  # lanes of one set of data, which run one after another and not as a block
 NARROW = 16  # lanes of a block of doubtful fits, or of a block whose steps the host takes
-VALUES_PER_LANE = 16  # how much wider a block is if it needs no derivatives
+FEW_VALUES = 256  # lanes of a block that needs no derivatives, unless there are very many
 DEFERRABLE = 32  # one lane in so many may be left for later if it holds up a step
 # A fused loop cannot be interrupted, so it gets only the steps that it can take in this time. If
 # those are very few, the model is so slow that fusing gains nothing.
@@ -96,6 +96,15 @@ class HostExecutor(Executor):
             rows[again] = self.for_examination().run_ascents(fits[again], take(ascents, again))
         return rows
 
+    def values_around(self, fits: np.ndarray, points: np.ndarray) -> np.ndarray:
+        if not self.narrow or self.likelihood.convolves:
+            return super().values_around(fits, points)
+        # Points that share a lane share its data, and what is prepared from that.
+        count, groups = points.shape[1], -(-points.shape[1] // kernels.GROUP)
+        rows = points[:, np.arange(groups * kernels.GROUP) % count].reshape(len(fits) * groups, -1)
+        found = self._normalised(kernels.grouped_values, fits.repeat(groups), rows)
+        return found.reshape(len(fits), -1)[:, :count]
+
     def _expand(
         self, fits: np.ndarray, x: np.ndarray, exact: np.ndarray, basis: np.ndarray | None
     ) -> QuadraticModel:
@@ -132,7 +141,7 @@ class HostExecutor(Executor):
         """Choose how to run them, and verify a rewritten program when it is first used."""
         executables, width = self.executables, self._fused_width(len(fits))
         is_hot = width in executables.fused_widths or self._is_hot(width, len(fits))
-        is_heavy = USUAL_STEPS * executables.seconds(jets=False) > policy.HOT_SECONDS
+        is_heavy = executables.seconds(jets=False) > policy.HEAVY_SECONDS
         if is_hot or is_heavy:
             return self._verified(fits, ascents, width if is_hot else 0)
 
@@ -192,9 +201,8 @@ class HostExecutor(Executor):
         steps = FUSED_SECONDS // (lanes * self.executables.seconds(plan.jets) + 1e-9)
         if not width or (steps < FEWEST_FUSED_STEPS and self.blocks.on_cpu):
             rows = self.ascend_on_host(fits, ascents, kernels.expand)
-            self.executables.host_seconds[self._fused_width(len(fits))] += policy.STEP_SECONDS * (
-                rows[:, STEPS].max() + 1
-            )
+            seconds = 2 * policy.STEP_SECONDS * (rows[:, STEPS].max() + 1)  # with a cold cache
+            self.executables.host_seconds[self._fused_width(len(fits))] += seconds
             return rows
         self.executables.fused_widths.add(width)
         if steps >= STEPS_PER_ASCENT or not self.blocks.on_cpu:
@@ -257,7 +265,10 @@ class HostExecutor(Executor):
             if count > width and not self.narrow:
                 plan = executables.fastest if executables.verified else plan
             else:
-                width = min(width, NARROW * VALUES_PER_LANE)
+                width = min(width, FEW_VALUES)
+        elif kernel is kernels.grouped_values:
+            width = executables.width(self.dtype, plan.jets, derivatives=False)
+            width = min(max(width // kernels.GROUP, 1), 4 * NARROW)
         elif kernel is kernels.along_pair:
             width = len(lower_triangle(self.size)[0])
         elif kernel is kernels.expand:

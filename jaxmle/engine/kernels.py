@@ -25,6 +25,7 @@ from jaxmle.solver.status import Cause
 Inputs = Sequence[Numeric]  # of the likelihood; None for a parameter that is wholly free
 PerFit = tuple[bool, ...]  # which inputs have a leading axis of fits
 
+GROUP = 16  # points in one request of `grouped_values`
 # A block may stop when the share of its lanes that still run is below steps / STRAGGLER_STEPS,
 # up to this share. Running those again, together, costs less than having the block wait.
 STRAGGLER_STEPS, MOST_STRAGGLERS = 200, 1 / 3
@@ -90,6 +91,12 @@ def _for_each_lane(function: Callable[[Objective, Array], Array]) -> Kernel:
 def values(objective: Objective, x: Array) -> Array:
     """x -> W."""
     return objective.value(x)[None]
+
+
+@_for_each_lane
+def grouped_values(objective: Objective, points: Array) -> Array:
+    """GROUP points -> W at each."""
+    return jax.vmap(objective.value)(points.reshape(GROUP, -1))
 
 
 @_for_each_lane
@@ -206,6 +213,7 @@ def lengths(kernel: Kernel, size: int) -> tuple[int, int]:
     model = 1 + size + size * size
     return {
         ascend: (3 * size + ASCENT_OPTIONS + 3, row_length(size)),
+        grouped_values: (GROUP * size, GROUP),
         along_pair: (3 * size + 1, 3),
         expand: (size + 1, model),
         expand_along: (model, model),

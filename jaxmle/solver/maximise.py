@@ -166,9 +166,9 @@ def _plan(
 
     # A search by values is repeated until it gains nothing: its population can shrink too soon.
     searched = before.widths.any(axis=1)
-    # Another attempt that ends just below a known kink or edge would only find that again.
-    known = (old.status == Status.NOT_SMOOTH) & (new.loglik > old.loglik - 0.1)
-    search_next = found.widths.any(axis=1) & (gained | ~(searched | known))
+    # An attempt that ends below a known kink or edge would only find that again.
+    known = searched | (old.status == Status.NOT_SMOOTH)
+    search_next = found.widths.any(axis=1) & (gained | ~known)
     resume = (found.overtaken | search_next) & (before.resumptions < MOST_RESUMPTIONS)
     # A point that has a higher one in sight is no maximum of any kind.
     refuted = found.overtaken & (new.ok | (~resume & (new.status <= Status.NOT_IDENTIFIED)))
@@ -192,6 +192,8 @@ def _plan(
         | ~np.isfinite(best.loglik)
         | (best.cause == Cause.POLE)
         | ((best.status == Status.NOT_SMOOTH) & (best.cause == Cause.PLAIN))
+        # An edge may only be in the way. It is believed once a fresh attempt has done no better.
+        | ((best.cause == Cause.EDGE) & (before.attempt >= 2) & ~gained)
     )
     attempt, steps = before.attempt + ~resume, before.steps + new.steps
     afresh = np.where(attempt[:, None] == 1, found.beside, x0)

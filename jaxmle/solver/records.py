@@ -63,7 +63,8 @@ class Executor(Protocol):
     ) -> Solution:
         """Run `ascent.step` until every lane has stopped."""
 
-    def values(self, fits: np.ndarray, x: np.ndarray) -> np.ndarray: ...
+    def values_around(self, fits: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """W at some points for each fit, given as (fits, points, coordinates)."""
 
     def expand_along(self, fits: np.ndarray, x: np.ndarray, basis: np.ndarray) -> QuadraticModel:
         """The exact expansion of z -> W(x + basis @ z) at z = 0."""
@@ -96,9 +97,10 @@ class Lanes(NamedTuple):
 
     def values(self, points: np.ndarray) -> np.ndarray:
         """`points` may have more axes, between the lanes and the coordinates."""
-        flat = points.reshape(-1, points.shape[-1]).astype(self.x0.dtype, copy=False)
-        fits = np.repeat(self.fits, len(flat) // len(self.fits))
-        return self.executor.values(fits, flat).reshape(points.shape[:-1])
+        flat = points.reshape(len(self.fits), -1, points.shape[-1]).astype(
+            self.x0.dtype, copy=False
+        )
+        return self.executor.values_around(self.fits, flat).reshape(points.shape[:-1])
 
     def expand_along(self, x: np.ndarray, basis: np.ndarray) -> QuadraticModel:
         """A column of zeros stands for a held coordinate, and gets derivatives of zero."""
