@@ -45,12 +45,13 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
                 from tqdm import tqdm
 
                 unit = "step" if self.total is None else "fit"
-                self.bar = tqdm(total=self.total, unit=unit, leave=bool(self.show))
+                self.bar = tqdm(total=self.total, unit=unit, leave=bool(self.show), miniters=0)
             if self.bar is not None:
-                # Fits that are run again make the work longer than was known.
-                self.bar.total = self.total and max(self.total, self.count)
+                done = min(self.count, self.total or self.count)
+                if done < self.count:
+                    remark = f"{self.count - done} further runs of hard fits"
                 self.bar.set_postfix_str(remark, refresh=False)
-                self.bar.update(self.count - self.bar.n)
+                self.bar.update(done - self.bar.n)
 
 
 SILENT = Progress(None, show=False)

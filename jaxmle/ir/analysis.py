@@ -1,13 +1,17 @@
 """Facts that can be read off a program without running it."""
 
+import contextlib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
+import jax
 from jax.extend import core
 
 from jaxmle.ir import compat
+from jaxmle.ir.derivatives import UNSUPPORTED
 from jaxmle.ir.operations import CHEAP, LINEAR, MIXING, SUMS, is_elementwise
 from jaxmle.ir.program import Op, Program
+from jaxmle.solver.arrays import Numeric
 
 # The most parameters for which a separate array per derivative beats matrix algebra.
 MOST_JETS = 24
@@ -55,7 +59,26 @@ def suits_jets(program: Program, active: Collection[int], size: int) -> bool:
         return False
     if not all(op.name in LINEAR or is_elementwise(op) for op in ops):
         return False
+    if not all(_has_second_derivative(program, op, active) for op in ops):
+        return False
     return size <= (MOST_JETS_WHEN_MIXING if any(op.name in MIXING for op in ops) else MOST_JETS)
+
+
+def _has_second_derivative(program: Program, op: Op, active: Collection[int]) -> bool:
+    if op.name in ("igamma", "igammac"):
+        return op.inputs[0] not in active  # JAX has only the first derivative by the shape
+    if op.name != compat.CUSTOM_JVP or compat.library_rule(op.params):
+        return True
+
+    def moved(arguments: Sequence[jax.Array], step: jax.Array) -> Numeric:
+        pairs = zip(op.inputs, arguments, strict=True)
+        return op(*(a + step.astype(a.dtype) if v in active else a for v, a in pairs))[0]
+
+    with contextlib.suppress(*UNSUPPORTED):  # a user's rule may call anything
+        second = jax.jacfwd(jax.jacfwd(moved, 1), 1)
+        jax.eval_shape(second, [program.types[v] for v in op.inputs], 0.0)
+        return True
+    return False
 
 
 def worth_keeping(program: Program, sources: Iterable[int], outputs: Iterable[int]) -> list[int]:

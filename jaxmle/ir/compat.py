@@ -1,4 +1,4 @@
-"""All that jaxmle assumes about JAX beyond its documented interface. Each item has a test.
+"""All that jaxmle assumes about JAX beyond its documented interface.
 
 Nothing here decides whether a result is right. If JAX changes a name or a text, a model takes a
 slower path, or an error comes without jaxmle's advice.

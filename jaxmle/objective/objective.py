@@ -137,7 +137,7 @@ class Objective:
     def _summands(
         self, part: Part[Term], block: Values, x: Array, exact: Array | bool = True
     ) -> tuple[Array, Array]:
-        """Of W, and of a function whose Hessian is W's or, if not `exact`, minus the information."""
+        """Of W, and of a function with W's Hessian or, if not `exact`, minus the information."""
         terms = [t._replace(information=()) if exact is True else t for t in part.terms]
         values = self.evaluate(x, [v for term in terms for v in term.summed_variables()], block)
 

@@ -4,10 +4,9 @@ import functools
 
 import jax
 
-from jaxmle.ir.compat import QUICK_CODE_GENERATOR
+from jaxmle.ir.compat import QUICK_COMPILATION
 
-OPTIONS = QUICK_CODE_GENERATOR | {"xla_backend_optimization_level": 0}
-quickly = functools.partial(jax.jit, compiler_options=OPTIONS)
+quickly = functools.partial(jax.jit, compiler_options=QUICK_COMPILATION)
 
 
 def run(function, *arguments):

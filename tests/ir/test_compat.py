@@ -52,6 +52,11 @@ def test_error_texts():
     assert compat.came_from_callback(raised.value)
 
 
+def test_the_options_of_quick_compilation_are_known():
+    quick = jax.jit(jnp.sum, compiler_options=compat.QUICK_COMPILATION)
+    assert quick(np.arange(100.0)) == 4950
+
+
 NEXT_JAX = """
 import warnings, jax, numpy as np, jax.numpy as jnp, jaxmle as jm
 from jax.scipy.stats import poisson

@@ -161,9 +161,18 @@ def test_a_missing_derivative_is_explained():
         jm.fit(model, {"x": [0.2, 0.5]}, {"a": 1})
 
 
-def test_a_function_with_only_a_first_derivative_in_jax():
+@jax.custom_jvp
+def with_a_rule(a):
+    return special.gammainc(a, 3.0)
+
+
+with_a_rule.defjvps(lambda tangent, _, a: tangent * jax.lax.igamma_grad_a(a, 3.0))
+
+
+@pytest.mark.parametrize("cdf", [lambda a: special.gammainc(a, 3.0), with_a_rule])
+def test_a_function_with_only_a_first_derivative_in_jax(cdf):
     def model(x, a):
-        return stats.gamma.logpdf(x, a) - jnp.log(special.gammainc(a, 3.0))
+        return stats.gamma.logpdf(x, a) - jnp.log(cdf(a))
 
     x = np.array([0.5, 1.0, 2.5])
     best = optimize.minimize_scalar(
@@ -172,3 +181,5 @@ def test_a_function_with_only_a_first_derivative_in_jax():
         options={"xatol": 1e-9},
     )
     assert_allclose(jm.fit(model, {"x": x}, {"a": 1}).values["a"], best.x, rtol=1e-6)
+    batch = jm.fit_batch(model, {"x": jm.each(np.tile(x, (2000, 1)))}, {"a": 1})
+    assert_allclose(batch.values["a"], best.x, rtol=1e-6)
