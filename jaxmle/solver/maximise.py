@@ -22,6 +22,7 @@ from jaxmle.solver.tolerances import SAME_HEIGHT, STEPS_PER_ASCENT
 ATTEMPTS = np.array([(0.5, 0.25, 0), (0.5, 0.25, 0), (0.25, 0.25, 1), (0.1, 0, 0), (1, 0.75, 1)])
 RUNAWAY_GAIN = 2 * tolerances.SLOW_GAIN  # what a runaway may have left to gain when it is stopped
 MOST_RESUMPTIONS = 4  # of one attempt, from a higher point that the examination found
+HUGE_GROWTH, MUCH_FURTHER, LEVEL_GAIN = 1e4, 100, 0.1  # two factors, and a gain in W
 
 
 class Outcome(NamedTuple):
@@ -98,7 +99,7 @@ def _examine(lanes: Lanes, end: Solution, budget: np.ndarray) -> _Examination:
 
     lanes, end = lanes.take(rows), end.take(rows)
     point = polish(lanes, end, budget[rows])
-    rays = survey(lanes, point)
+    rays = _with_levelled_runaways(lanes, point, survey(lanes, point))
     solution = _snapped_to_bounds(lanes, diagnose(lanes, end, point, rays))
     status, cause, value = solution.status, solution.cause, solution.loglik
     clearly_above = value + SAME_HEIGHT + 4 * tolerances.noise(value, point.resolution)
@@ -115,6 +116,25 @@ def _examine(lanes: Lanes, end: Solution, budget: np.ndarray) -> _Examination:
     _follow_collapse(lanes, examined)
     put(found, rows, examined)
     return found
+
+
+def _with_levelled_runaways(lanes: Lanes, point: Polished, rays: Survey) -> Survey:
+    """A coordinate that has grown huge, and gains next to nothing much further out, runs away.
+
+    Out there W may be all rounding, which hides the runaway and must not be climbed.
+    """
+    outward = _is_huge(point.x, lanes.x0) & (rays.best / point.x > MUCH_FURTHER)
+    gain = rays.best_value - point.model.value
+    levelled = outward.any(axis=1) & (gain > 0) & (gain < LEVEL_GAIN) & ~rays.runaway.any(axis=1)
+    levelled &= ~point.identified.all(axis=1)
+    return rays._replace(
+        runaway=np.where(levelled[:, None], np.sign(point.x) * outward, rays.runaway),
+        best_value=np.where(levelled, point.model.value, rays.best_value),
+    )
+
+
+def _is_huge(x: np.ndarray, x0: np.ndarray) -> np.ndarray:
+    return abs(x) > HUGE_GROWTH * np.where(x0 == 0, 1, abs(x0))
 
 
 def _follow_collapse(lanes: Lanes, found: _Examination) -> None:
@@ -164,12 +184,22 @@ def _plan(
     margin += np.where(old.status == Status.NO_MAXIMUM, RUNAWAY_GAIN, 0)
     gained = first | (new.loglik > old.loglik + margin) | ~np.isfinite(old.loglik)
 
+    # A fresh attempt that ends level with a known runaway, and far along it, has found that again.
+    along = (_is_huge(new.x, x0) & (old.direction * new.x > 0)).any(axis=1)
+    again = (before.attempt > 0) & (old.status == Status.NO_MAXIMUM) & along & ~new.ok
+    again &= abs(new.loglik - old.loglik) < LEVEL_GAIN
+    gained &= ~again
+
+    # A kink or edge that is followed to its very point has no derivative there.
+    on_kink = ~first & (old.status == Status.NOT_SMOOTH) & (new.cause == Cause.DERIVATIVE)
+    new.status[on_kink], new.cause[on_kink] = Status.NOT_SMOOTH, old.cause[on_kink]
+
     # A search by values is repeated until it gains nothing: its population can shrink too soon.
     searched = before.widths.any(axis=1)
     # An attempt that ends below a known kink or edge would only find that again.
     known = searched | (old.status == Status.NOT_SMOOTH)
     search_next = found.widths.any(axis=1) & (gained | ~known)
-    resume = (found.overtaken | search_next) & (before.resumptions < MOST_RESUMPTIONS)
+    resume = (found.overtaken | search_next) & (before.resumptions < MOST_RESUMPTIONS) & ~again
     # A point that has a higher one in sight is no maximum of any kind.
     refuted = found.overtaken & (new.ok | (~resume & (new.status <= Status.NOT_IDENTIFIED)))
     new.status[refuted], new.covariance[refuted] = Status.STALLED, np.nan
