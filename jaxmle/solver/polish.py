@@ -68,9 +68,11 @@ def polish(lanes: Lanes, end: Solution, budget: np.ndarray) -> Polished:
     shift = distance[:, None] * unit * tolerances.generic_weights(len(eye), unit.dtype)
     here = lanes.expand_along(state.x, basis)
     identified = abs(diagonals(here.curvature) - 1) < CURVATURE_SLACK
-    for side in (1, -1):
-        nearby = lanes.expand_along(lanes.clip(state.x + side * shift), basis)
-        identified &= abs(diagonals(nearby.curvature - here.curvature)) < CURVATURE_SLACK / 10
+    # Nor does it notice the length of the basis, which changes how each product is rounded.
+    for side, stretch in (1, 1.37), (-1, 0.81), (0.3, 1.73):
+        nearby = lanes.expand_along(lanes.clip(state.x + side * shift), stretch * basis)
+        change = nearby.curvature / stretch**2 - here.curvature
+        identified &= abs(diagonals(change)) < CURVATURE_SLACK / 10
 
     # Along a basis, one overflow spreads to every coordinate. The ascent may have kept them apart.
     value, score, curvature = lanes.expand_along(state.x, eye * free[:, None])

@@ -101,6 +101,17 @@ def test_a_ridge_that_ends_on_a_bound_is_not_ok():
     assert_array_equal(fits.status, Status.NOT_IDENTIFIED)
 
 
+@pytest.mark.filterwarnings("ignore::jaxmle.FitWarning")
+def test_rounding_gives_free_mixture_weights_no_curvature():
+    def model(x, w, mu):
+        return jm.observe(x, jd.Mixture(w, [jd.Normal(mu[0], 6), jd.Normal(mu[1], 6)]))
+
+    data = {"x": rng().normal(np.repeat([55, 80], [100, 170]), 6)}
+    for w in rng().uniform(0.1, 1, (40, 2)):
+        fit = jm.fit(model, data, {"w": w, "mu": [55, 80]}, bounds={"w": (0, 1)})
+        assert fit.status is Status.NOT_IDENTIFIED
+
+
 def test_separation_is_never_ok_even_when_refitted():
     def model(x, y, a, b):
         return y * (a + b * x) - jnp.logaddexp(0, a + b * x)
