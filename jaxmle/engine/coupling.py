@@ -48,7 +48,7 @@ def coupling(problem: Problem, member: Member) -> Coupling:
     x = x + 0.01 * tolerances.magnitude(x, x) * tolerances.generic_weights(len(x), x.dtype)
     x, which = np.clip(x, problem.lower, problem.upper), problem.likelihood.terms.index(member.term)
     rows, slack = evaluate.call(problem, log_densities, x)[which], np.finfo(x.dtype).eps ** 0.35
-    finite = np.abs(rows[np.isfinite(rows)])
+    finite = np.abs(rows[np.isfinite(np.asarray(rows))])
 
     def follows(index: np.ndarray) -> bool:
         moved = {*links.data, *links.closed_over}

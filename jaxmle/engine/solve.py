@@ -111,7 +111,7 @@ def _explained(problem: Problem, end: Solution) -> Solution:
     if problem.likelihood.suits_jets:
         return end
     # Forward mode spreads a NaN to every parameter; the reverse gradient tells whose it is.
-    broken = ~np.isfinite(evaluate.call(problem, _gradient, end.x))
+    broken = ~np.isfinite(np.asarray(evaluate.call(problem, _gradient, end.x)))
     return end._replace(direction=broken.astype(end.x.dtype)) if broken.any() else end
 
 

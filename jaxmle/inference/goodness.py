@@ -225,7 +225,7 @@ def _without_toys(problem: Problem, top: Solution) -> _Tests:
         left = 1 - _fitted(top)[usable, None] / sizes.sum()
         tests.dof[usable] = np.round(left * np.append(sizes.sum(), sizes), 9)
         return tests
-    together = max(CHUNK_ELEMENTS // sizes.sum(), 1)
+    together = max(CHUNK_ELEMENTS // int(sizes.sum()), 1)
     for fits in (usable[i : i + together] for i in range(0, len(usable), together)):
         some, ends = _part(problem, fits), top.take(fits)
         cells = residuals.cells_at(some, ends.x)

@@ -136,7 +136,7 @@ class _Search:
 
     def _slopes(self, rows: "_Rows", point: np.ndarray) -> np.ndarray:
         slopes = evaluate.call(self.problem, _Slopes(rows), point)
-        return np.where(np.isfinite(slopes), slopes, 0) * self.scales
+        return np.where(np.isfinite(np.asarray(slopes)), slopes, 0) * self.scales
 
     def _moved(self, point: np.ndarray, i: int, value: float) -> np.ndarray:
         moved = point.copy()

@@ -145,7 +145,7 @@ class Study(summary.Printable):
                 return scales * np.nan
             at = (np.broadcast_to(a, self._deviations.shape) for a in (self._truth, scales))
             matrix = evaluate.call_each(toys, _observed, *at).mean(axis=0)
-        if not np.all(np.isfinite(matrix)) or np.linalg.eigvalsh(matrix)[0] <= 0:
+        if not np.isfinite(np.asarray(matrix)).all() or np.linalg.eigvalsh(matrix)[0] <= 0:
             return scales * np.nan
         return np.diag(np.linalg.inv(matrix)) * scales**2
 
