@@ -134,7 +134,7 @@ def _with_levelled_runaways(lanes: Lanes, point: Polished, rays: Survey) -> Surv
 
 
 def _is_huge(x: np.ndarray, x0: np.ndarray) -> np.ndarray:
-    return abs(x) > HUGE_GROWTH * np.where(x0 == 0, 1, abs(x0))
+    return abs(x) > HUGE_GROWTH * tolerances.magnitude(x0, x0)
 
 
 def _follow_collapse(lanes: Lanes, found: _Examination) -> None:
