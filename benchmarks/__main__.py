@@ -10,6 +10,7 @@ from benchmarks.timing import HEADER
 SUITES = [
     "spots",
     "events",
+    "collection",
     "small",
     "first_calls",
     "regression",

@@ -39,7 +39,7 @@ _STUDENT = (-1 / 4, 1 / 24, -1 / 20, 17 / 112, -31 / 36, 691 / 88, -5461 / 52)
 
 
 @one_step
-def _stirling_series(inverse: Array) -> Array:
+def stirling_series(inverse: Array) -> Array:
     return inverse * polynomial(inverse * inverse, _STIRLING)
 
 
@@ -56,7 +56,7 @@ def _stirling_rest(top: Array, bottom: Array) -> Array:
     small = top < SHIFT * bottom
     shift = _stirling_shift(jnp.where(small, top, 1) / jnp.where(small, bottom, 1))
     raised = top + jnp.where(small, SHIFT * bottom, 0)
-    return _stirling_series(bottom / raised) + jnp.where(small, shift, 0)
+    return stirling_series(bottom / raised) + jnp.where(small, shift, 0)
 
 
 @one_step
@@ -67,6 +67,19 @@ def log_student_peak(df: Array) -> Array:
     steps = math.prod((low + k) / (low + k + 1) for k in range(2, 2 * SHIFT, 2)) / (low + 1)
     shift = 0.5 * (jnp.log(low) + jnp.log(low + 2 * SHIFT)) + jnp.log(steps)
     return inverse * polynomial(inverse * inverse, _STUDENT) + jnp.where(small, shift, 0)
+
+
+def log_beta(a: Array, b: Array) -> Array:
+    """log |B(a, b)|. If one argument is large, its two gamma functions are taken as a ratio."""
+    low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+    large = (high >= SHIFT) & (a + b >= SHIFT)
+    step, base = jnp.where(large, low, 1), jnp.where(large, high, SHIFT)
+    rests = stirling_series(1 / base) - stirling_series(1 / (base + step))
+    ratio = rests - (base - 0.5) * jnp.log1p(step / base) - step * (jnp.log(base + step) - 1)
+    plain = lax.lgamma(jnp.where(large, 1, high)) - lax.lgamma(jnp.where(large, 1, a + b))
+    return jnp.where(
+        large & (high == np.inf), -np.inf, lax.lgamma(low) + jnp.where(large, ratio, plain)
+    )
 
 
 def log_gamma_bend(u: Array) -> Array:
@@ -93,7 +106,7 @@ def poisson_peak(count: Array) -> Array:
     low, raised = jnp.where(small, count, 0), jnp.where(small, count + SHIFT, count)
     log_raised, rising = jnp.log(raised), math.prod(low + k for k in range(1, SHIFT + 1))
     shift = low * jnp.log(pivot_of(low)) - (low + SHIFT) * log_raised + jnp.log(rising) + SHIFT
-    rest = 0.5 * log_raised + HALF_LOG_2PI + _stirling_series(1 / raised)
+    rest = 0.5 * log_raised + HALF_LOG_2PI + stirling_series(1 / raised)
     return zero_where(count == 0, jnp.where(small, shift, 0) - rest)
 
 

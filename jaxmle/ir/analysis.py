@@ -9,13 +9,14 @@ from jax.extend import core
 
 from jaxmle.ir import compat
 from jaxmle.ir.derivatives import UNSUPPORTED
-from jaxmle.ir.operations import CHEAP, LINEAR, MIXING, SUMS, is_elementwise
+from jaxmle.ir.operations import CHEAP, ELEMENTWISE, LINEAR, MIXING, SUMS, is_elementwise, uses
 from jaxmle.ir.program import Op, Program
 from jaxmle.solver.arrays import Numeric
 
 # The most parameters for which a separate array per derivative beats matrix algebra.
 MOST_JETS = 24
 MOST_JETS_WHEN_MIXING = 6
+MOST_JETS_WITH_OTHERS = 12  # where some operation is neither elementwise nor linear
 
 LOOP_GUESS = 200  # iterations of a loop whose length is known only at run time
 
@@ -53,7 +54,8 @@ def active_variables(program: Program, sources: Iterable[int], outputs: Iterable
     return moving & useful
 
 
-def suits_jets(program: Program, active: Collection[int], size: int) -> bool:
+def is_elementwise_or_linear(program: Program, active: Collection[int], size: int) -> bool:
+    """Whether forward mode surely works, and jets suit the program as it stands."""
     ops = [op for op in program.ops if any(v in active for v in op.outputs)]
     if any(program.types[v].dtype.kind == "c" for v in active):
         return False
@@ -64,15 +66,30 @@ def suits_jets(program: Program, active: Collection[int], size: int) -> bool:
     return size <= (MOST_JETS_WHEN_MIXING if any(op.name in MIXING for op in ops) else MOST_JETS)
 
 
+def suits_jets(program: Program, active: Collection[int], size: int, rows: int) -> bool:
+    """Whether jets pay. They do if nearly all the work on the `rows` is elementwise."""
+    ops = [op for op in program.ops if any(v in active for v in op.outputs)]
+    others = [op for op in ops if op.name not in LINEAR and not is_elementwise(op)]
+    mixing = [op for op in ops if op.name in MIXING]
+    if any(uses(op, ["while"]) for op in others) or work(program, others) > work(program, ops) / 2:
+        return False
+    mixes_rows = any(
+        program.size(v) >= rows for op in others + mixing for v in op.inputs + op.outputs
+    )
+    most = MOST_JETS_WHEN_MIXING if mixes_rows else MOST_JETS_WITH_OTHERS if others else MOST_JETS
+    return size <= most and all(_has_second_derivative(program, op, active) for op in ops)
+
+
 def _has_second_derivative(program: Program, op: Op, active: Collection[int]) -> bool:
     if op.name in ("igamma", "igammac"):
         return op.inputs[0] not in active  # JAX has only the first derivative by the shape
-    if op.name != compat.CUSTOM_JVP or compat.library_rule(op.params):
+    if op.name in LINEAR or op.name in ELEMENTWISE or compat.library_rule(op.params):
         return True
 
-    def moved(arguments: Sequence[jax.Array], step: jax.Array) -> Numeric:
+    def moved(arguments: Sequence[jax.Array], step: jax.Array) -> list[Numeric]:
         pairs = zip(op.inputs, arguments, strict=True)
-        return op(*(a + step.astype(a.dtype) if v in active else a for v, a in pairs))[0]
+        results = op(*(a + step.astype(a.dtype) if v in active else a for v, a in pairs))
+        return [result for result, v in zip(results, op.outputs, strict=True) if v in active]
 
     with contextlib.suppress(*UNSUPPORTED):  # a user's rule may call anything
         second = jax.jacfwd(jax.jacfwd(moved, 1), 1)

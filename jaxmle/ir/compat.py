@@ -29,7 +29,7 @@ QUICK_COMPILATION: dict[str, object] = {
 
 # Where the rules of mathematical functions live. Elsewhere in JAX, a rule may wrap a user's.
 _LIBRARY = re.compile(
-    re.escape(os.path.dirname(jax.__file__)) + r".*[/\\](lax|nn|numpy|scipy)[/\\]|"
+    re.escape(os.path.dirname(jax.__file__)) + r".*[/\\](lax|nn|numpy|ops|scipy)[/\\]|"
     + re.escape(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 )  # fmt: skip
 
@@ -41,9 +41,22 @@ def called_jaxpr(primitive: core.Primitive, params: Params) -> core.ClosedJaxpr 
 
 def library_rule(params: Params) -> str | None:
     """The name and place of a `custom_jvp` rule, if it is JAX's or ours, and so cannot change."""
-    rule = getattr(params.get("jvp_jaxpr_fun"), "debug_info", None)
-    source = getattr(rule, "func_src_info", "")
+    return _library_source(params.get("jvp_jaxpr_fun"))
+
+
+def _library_source(function: object) -> str | None:
+    source = getattr(getattr(function, "debug_info", None), "func_src_info", "")
     return source if _LIBRARY.match(source.partition(" at ")[2]) else None
+
+
+def is_log_beta(params: Params) -> bool:
+    """Whether a nested `jit` is JAX's `betaln`."""
+    return (_library_source(params["jaxpr"].jaxpr) or "").startswith("_betaln at ")
+
+
+def is_log_sum_exp(params: Params) -> bool:
+    """Whether a call is of JAX's `logsumexp`, whose body has the derivatives of its rule."""
+    return "logsumexp" in (library_rule(params) or "").partition(" at ")[0]
 
 
 def came_from_callback(error: BaseException) -> bool:

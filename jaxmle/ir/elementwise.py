@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from jaxmle.ir import compat
+from jaxmle.ir.operations import ELEMENTWISE
 from jaxmle.ir.program import Op, Shape, type_of
 from jaxmle.ir.vectorised import REPLACEMENTS
 from jaxmle.solver.arrays import Numeric
@@ -27,7 +28,9 @@ def on_shape(
         return lambda x: [jnp.broadcast_to(x, shape)]
     body = compat.called_jaxpr(op.primitive, op.params)
     if body is None:
-        return op.__call__
+        # Only operations of one or two arguments take scalars beside arrays.
+        spread = len(kinds) > 2 or op.name not in ELEMENTWISE
+        return (lambda *arguments: op(*jnp.broadcast_arrays(*arguments))) if spread else op.__call__
 
     def repeat(
         function: Function, kinds: Sequence[jax.ShapeDtypeStruct], arguments: Sequence[Numeric]
@@ -68,13 +71,11 @@ def _run(
         return np.asarray(atom.val, kind.dtype) if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in closed.jaxpr.eqns:
-        op = Op(eqn.primitive, eqn.params, (), (), False)
+        op = Op.of(eqn)
         inputs = list(map(read, eqn.invars))
         if op.name == "jit" and (body := compat.called_jaxpr(op.primitive, op.params)):
             results = _run(body, inputs, shape, vectorise)
         else:
-            if op.name in ("select_n", "clamp", "add_any"):
-                inputs = list(jnp.broadcast_arrays(*inputs))
             kinds = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in map(type_of, eqn.invars)]
             results = on_shape(op, kinds, shape, vectorise)(*inputs)
         values.update(zip(eqn.outvars, results, strict=True))

@@ -7,14 +7,14 @@ derivatives of each operation; this file applies the chain rule to them.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmle.ir.operations import LINEAR, REARRANGING, SUMS
+from jaxmle.ir.operations import LINEAR, REARRANGING, SUMS, is_elementwise
 from jaxmle.ir.program import Op, Program, Values
 from jaxmle.ir.vectorised import is_vector_log
 from jaxmle.solver.arrays import Numeric
@@ -47,10 +47,13 @@ def propagate(
         values.update(zip(op.outputs, results, strict=True))
         if any(v in active for v in op.outputs):
             incoming = [jets.get(v, CONSTANT) for v in op.inputs]
-            if op.name in SUMS or op.name not in LINEAR:
+            is_real = all(program.types[v].dtype.kind != "c" for v in op.inputs + op.outputs)
+            if is_real and op.name in LINEAR - SUMS:
+                jets.update(zip(op.outputs, _linear(op, arguments, incoming), strict=True))
+            elif is_real and is_elementwise(op):
                 jets[op.outputs[0]] = _elementwise(op, arguments, results[0], incoming)
             else:
-                jets.update(zip(op.outputs, _linear(op, arguments, incoming), strict=True))
+                jets.update(_by_transforms(op, arguments, incoming, active))
     return values, jets
 
 
@@ -98,6 +101,10 @@ def _elementwise(op: Op, arguments: list[Numeric], result: Numeric, incoming: li
         inverse, (da,) = 1 / arguments[0], incoming
         first = scaled(inverse, da.first)
         return Jet(first, added([scaled(inverse, da.second), square(_negated(first), first)]))
+    if op.name == "exp":
+        (da,) = incoming
+        first = scaled(result, da.first)
+        return Jet(first, added([scaled(result, da.second), square(first, da.first)]))
     return _chain(lambda *args: op(*args)[0], arguments, incoming)
 
 
@@ -150,6 +157,41 @@ def _linear(op: Op, arguments: list[Numeric], incoming: list[Jet]) -> list[Jet]:
                 if part is not None:
                     jet[order][key] = part
     return jets
+
+
+def _by_transforms(
+    op: Op, arguments: list[Numeric], incoming: list[Jet], active: Collection[int]
+) -> dict[int, Jet]:
+    """Any operation, by JAX's forward mode, with an axis for the pairs of parameters."""
+    moving = [position for position, jet in enumerate(incoming) if jet.first]
+    outputs = [v for v in op.outputs if v in active]
+    keys = sorted({key for jet in incoming for key in jet.first})
+    pairs = [(i, j) for i in keys for j in keys if i >= j]
+    if not pairs:
+        return {}
+
+    def function(*moved: Numeric) -> list[Numeric]:
+        changed = dict(enumerate(arguments)) | dict(zip(moving, moved, strict=True))
+        return [r for r, v in zip(op(*changed.values()), op.outputs, strict=True) if v in active]
+
+    def along(*directions: list[Numeric]) -> tuple[list[Numeric], list[Numeric]]:
+        u, v, bends = directions
+        at = [jnp.asarray(arguments[position]) for position in moving]
+        found = jax.jvp(lambda x, u: jax.jvp(function, x, u)[1], (at, u), (v, bends))
+        return found[0], found[1]
+
+    def stacked(order: int, wanted: Sequence[Hashable]) -> list[Numeric]:
+        def parts(array: Numeric, group: dict[Any, Numeric]) -> list[Numeric]:
+            return [jnp.full(array.shape, group.get(key, 0), array.dtype) for key in wanted]
+
+        return [jnp.stack(parts(arguments[i], incoming[i][order])) for i in moving]
+
+    rows, columns = zip(*pairs, strict=True)
+    slopes, bends = jax.vmap(along)(stacked(0, rows), stacked(0, columns), stacked(1, pairs))
+    return {
+        v: Jet({i: slope[pairs.index((i, i))] for i in keys}, dict(zip(pairs, bend, strict=True)))
+        for v, slope, bend in zip(outputs, slopes, bends, strict=True)
+    }
 
 
 def _stand_in(argument: Numeric, part: Numeric) -> Numeric:

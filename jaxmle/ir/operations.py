@@ -1,18 +1,21 @@
-"""What is known about JAX's primitives. Any that is not listed takes the general path."""
+"""What is known about JAX's primitives. For one that is not listed, JAX's own rules answer."""
 
+import functools
 from collections.abc import Callable, Collection
 
+import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Primitive, jaxprs_in_params
+from jax.extend.core import Primitive, jaxprs_in_params
 
 from jaxmle.ir import compat
-from jaxmle.ir.program import Op, type_of
+from jaxmle.ir.program import Op
 
 SUMS = {"add", "sub", "neg"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "not", "xor"}
 
-# Each element of the result depends on the same element of each argument alone.
+# Each element of the result depends on the same element of each argument alone. Listing these
+# saves the time that `_batches_to_itself` takes.
 ELEMENTWISE = SUMS | COMPARISONS | {
     "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bessel_i0e", "bessel_i1e",
     "cbrt", "ceil", "clamp", "convert_element_type", "copy", "cos", "cosh", "digamma", "div", "erf",
@@ -61,14 +64,9 @@ CHEAP = (
 )
 
 
-# These are as accurate when XLA may reorder arithmetic; the tests check each. Others are not:
-# an arctangent loses its sign.
-REORDERABLE = LINEAR | COMPARISONS | {
-    "abs", "ceil", "clamp", "cos", "cosh", "digamma", "div", "erf", "erfc", "exp", "expm1", "floor",
-    "integer_pow", "iota", "lgamma", "log", "log1p", "logistic", "max", "min", "mul", "pow",
-    "reduce_max", "reduce_or", "round", "rsqrt", "sign", "sin", "sinh", "sqrt", "square",
-    "stop_gradient", "tanh",
-}  # fmt: skip
+# These lose accuracy when XLA may reorder arithmetic: an arctangent, its sign. The tests try
+# every elementwise function of `jax.lax`.
+NOT_REORDERABLE = {"atan"}
 
 # These call a library for a factorisation or a transform.
 FACTORISING = {"fft", "ffi_call"} | {
@@ -77,16 +75,12 @@ FACTORISING = {"fft", "ffi_call"} | {
 
 
 def is_elementwise(op: Op) -> bool:
-    return len(op.outputs) == 1 and _primitives(op) <= ELEMENTWISE
+    return len(op.outputs) == 1 and _acts_by_element(op)
 
 
 def is_repeatable(op: Op) -> bool:
     """Whether it is elementwise, derivatives included, in a way that suits any shape."""
     return _has_trusted_rule(op) and is_elementwise(op)
-
-
-def is_reorderable(op: Op) -> bool:
-    return _has_trusted_rule(op) and _primitives(op) <= REORDERABLE
 
 
 def uses(op: Op, names: Collection[str]) -> bool:
@@ -103,17 +97,34 @@ def _has_trusted_rule(op: Op) -> bool:
     return op.name != compat.CUSTOM_JVP or compat.library_rule(op.params) is not None
 
 
-def _primitives(op: Op) -> set[str]:
-    """Its own name, or for a function with a custom rule, the names of all that is inside."""
-    body = compat.called_jaxpr(op.primitive, op.params)
-    return _inside(body) if body else {op.name}
+def _acts_by_element(op: Op) -> bool:
+    if op.name in ELEMENTWISE:
+        return True
+    if body := compat.called_jaxpr(op.primitive, op.params):
+        return not body.consts and all(
+            _acts_by_element(inner)
+            or (inner.name == "broadcast_in_dim" and not inner.kinds[0].ndim)
+            for inner in map(Op.of, body.jaxpr.eqns)
+        )
+    if op.name in LINEAR or op.has_effects or not op.kinds or any(jaxprs_in_params(op.params)):
+        return False
+    try:
+        dtypes = tuple(kind.dtype for kind in op.kinds)
+        return _batches_to_itself(op.primitive, tuple(op.params.items()), dtypes)
+    except TypeError:  # its parameters cannot be hashed
+        return False
 
 
-def _inside(closed: ClosedJaxpr) -> set[str]:
-    names = {"constant array"} if closed.consts else set()
-    for eqn in closed.jaxpr.eqns:
-        if body := compat.called_jaxpr(eqn.primitive, eqn.params):
-            names |= _inside(body)
-        elif eqn.primitive.name != "broadcast_in_dim" or type_of(eqn.invars[0]).shape:
-            names.add(eqn.primitive.name)
-    return names
+@functools.lru_cache(maxsize=256)
+def _batches_to_itself(
+    primitive: Primitive, params: tuple[tuple[str, object], ...], dtypes: tuple[np.dtype, ...]
+) -> bool:
+    """Whether `vmap` turns the operation on scalars into the very same one on vectors."""
+    op = Op(primitive, dict(params), (), (), False)
+    try:
+        with jax.enable_x64():
+            closed = jax.make_jaxpr(jax.vmap(op))(*(jax.ShapeDtypeStruct([2], t) for t in dtypes))
+    except Exception:  # a rule for shapes may raise anything for scalars
+        return False
+    found = [(eqn.primitive, eqn.params) for eqn in closed.jaxpr.eqns]
+    return found == [(primitive, op.params)] and [a.shape for a in closed.out_avals] == [(2,)]

@@ -29,6 +29,13 @@ class Op(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     has_effects: bool
+    kinds: tuple[jax.core.ShapedArray, ...] = ()  # of the arguments, when it was traced
+
+    @staticmethod
+    def of(eqn: core.JaxprEqn, inputs: tuple[int, ...] = ()) -> "Op":
+        """With no numbers for its outputs yet."""
+        kinds = tuple(map(type_of, eqn.invars))
+        return Op(eqn.primitive, eqn.params, inputs, (), bool(eqn.effects), kinds)
 
     @property
     def name(self) -> str:
@@ -122,6 +129,10 @@ class Builder:
         self.program.ops.append(op)
         self.program.producers.update(dict.fromkeys(op.outputs, op))
 
+    def alias(self, result: int, variable: int) -> None:
+        """Let a variable that others use stand for a new result."""
+        self.append(Op(jax.lax.copy_p, {}, (result,), (variable,), False))
+
     def apply(
         self, function: Callable[..., Any], inputs: Sequence[int], cached: bool = False
     ) -> list[int]:
@@ -149,7 +160,7 @@ class Builder:
             return number
 
         for eqn in jaxpr.eqns:
-            op = Op(eqn.primitive, eqn.params, tuple(map(read, eqn.invars)), (), bool(eqn.effects))
+            op = Op.of(eqn, tuple(map(read, eqn.invars)))
             numbers.update(
                 zip(eqn.outvars, self._add(op, [v.aval for v in eqn.outvars], rewrite), strict=True)
             )
@@ -157,7 +168,8 @@ class Builder:
 
     def _add(self, op: Op, kinds: Sequence[Any], rewrite: bool) -> Sequence[int]:
         program, types = self.program, self.program.types
-        if op.name == "jit" and (body := compat.called_jaxpr(op.primitive, op.params)):
+        body = compat.called_jaxpr(op.primitive, op.params) if op.name == "jit" else None
+        if body and not (rewrite and self.rewrite and self.rewrite(program, op)):
             return self.inline(body, op.inputs, rewrite)
         if op.name == "name" and op.params["name"].startswith(TAG):
             program.checks[op.inputs[0]] = op.params["name"].removeprefix(TAG)

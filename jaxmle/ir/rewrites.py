@@ -2,7 +2,8 @@
 
 `0 * log(0)`, written out or as JAX's `xlogy`, makes W or its derivatives NaN at a Poisson mean
 of zero, and wherever a probability rounds to 0 or 1; it becomes its limit, zero. Under `vmap`,
-XLA's convolution lets a NaN in one fit reach its neighbours.
+XLA's convolution lets a NaN in one fit reach its neighbours. JAX's `betaln` has thousands of
+operations, which would take most of every trace and compilation.
 """
 
 import functools
@@ -13,15 +14,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
+from jaxmle.distributions.gamma import log_beta
 from jaxmle.distributions.special import xlog1py, xlogy
 from jaxmle.ir import compat
 from jaxmle.ir.program import Op, Program, Replacement
 
 LONGEST_SUMMED = 16  # elements of a kernel
+TOEPLITZ_BLOCK = 32  # results of a convolution that one row of a matrix product gives
 
 
 def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | None:
     """What to trace in place of `op`, if anything. The parameters are the first inputs."""
+    if op.name == "jit":
+        return (log_beta, op.inputs) if compat.is_log_beta(op.params) else None
     if op.primitive.multiple_results and (safer := _safer_xlogy(program, op)):
         return safer, op.inputs
     if op.name == "conv_general_dilated":
@@ -70,18 +75,39 @@ def _convolution(op: Op, signal: Array, kernel: Array) -> Array:
     params, size = op.params, kernel.shape[-1]
     steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
     plain = steps == (1, 1, 1) and params["dimension_numbers"] == ((0, 1, 2),) * 3
-    if plain and kernel.size == size <= LONGEST_SUMMED:
-        # A short one is also much faster as a sum of shifted copies.
-        ((before, after),), zero = params["padding"], jnp.zeros((), signal.dtype)
-        padded = lax.pad(signal, zero, [(0, 0, 0), (0, 0, 0), (before, after, 0)])
-        count = padded.shape[-1] - size + 1
-        return functools.reduce(
-            jnp.add, (padded[..., i : i + count] * kernel[0, 0, i] for i in range(size))
-        )
     finite = [jnp.isfinite(array) for array in (signal, kernel)]
-    (result,) = op(jnp.where(finite[0], signal, 0), jnp.where(finite[1], kernel, 0))
-    (tainted,) = op((~finite[0]).astype(signal.dtype), jnp.ones_like(kernel))
+    plain &= kernel.size == size
+
+    def convolve(*arrays: Array) -> Array:
+        return _correlation(params["padding"][0], *arrays) if plain else op(*arrays)[0]
+
+    if plain and size <= LONGEST_SUMMED:
+        return convolve(signal, kernel)
+    result = convolve(jnp.where(finite[0], signal, 0), jnp.where(finite[1], kernel, 0))
+    tainted = convolve((~finite[0]).astype(signal.dtype), jnp.ones_like(kernel))
     return result + jnp.where((tainted != 0) | ~finite[1].all(), jnp.nan, 0)
+
+
+def _correlation(padding: tuple[int, int], signal: Array, kernel: Array) -> Array:
+    """Many times faster than XLA's own, and without the rounding that an FFT leaves in tails."""
+    size, zero = kernel.size, jnp.zeros((), signal.dtype)
+    count = signal.shape[-1] + sum(padding) - size + 1
+    if size <= LONGEST_SUMMED:
+        padded = lax.pad(signal, zero, [(0, 0, 0), (0, 0, 0), (*padding, 0)])
+        shifted = (padded[..., i : i + count] * kernel[0, 0, i] for i in range(size))
+        return functools.reduce(jnp.add, shifted)
+    # Each block of results is a window of the signal times one Toeplitz matrix.
+    block = max(TOEPLITZ_BLOCK, size // 8)
+    blocks, reach = -(-count // block), -(-(size - 1) // block) + 1
+    after = (blocks + reach - 1) * block - padding[0] - signal.shape[-1]
+    rows = lax.pad(signal[:, 0], zero, [(0, 0, 0), (padding[0], after, 0)])
+    rows = rows.reshape(len(signal), -1, block)
+    windows = jnp.concatenate([rows[:, i : i + blocks] for i in range(reach)], axis=2)
+    # Rows that are read one element short each start one place later.
+    length = (reach + 1) * block
+    repeated = jnp.tile(jnp.pad(kernel.ravel(), (0, length + 1 - size)), block)
+    toeplitz = repeated[: block * length].reshape(block, length)[:, : reach * block]
+    return (windows @ toeplitz.T).reshape(len(signal), 1, -1)[..., :count]
 
 
 def _are_counts(program: Program, variable: int) -> bool:

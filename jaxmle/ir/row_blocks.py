@@ -1,25 +1,28 @@
 """Rewrite a program's terms into the shapes in which a CPU sums them fastest.
 
-Many rows go in blocks that stay in the cache, and a small image becomes one row of pixels.
+Many rows go in blocks that stay in the cache. For jets, short axes are also written out, and a
+small image becomes one row of pixels.
 The rewritten operations are appended to a copy of the program, beside the originals.
 """
 
-import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 import jax
-from jax import lax
+import numpy as np
 
 from jaxmle.ir import compat, rowwise
 from jaxmle.ir.elementwise import on_shape
 from jaxmle.ir.operations import CHEAP, is_repeatable
 from jaxmle.ir.program import Builder, Op, Program
+from jaxmle.ir.unroll import LONGEST, Along, Unrolled
+from jaxmle.solver.arrays import Numeric
 
 FEWEST_BLOCKS = 3
 MOST_KEPT = 2**24  # elements; beyond that, what depends on data alone is recomputed, not stored
 NARROW = 32  # a last axis shorter than this is flattened
+MOST_PIECES = 2000  # elementwise operations that short axes may become; more compile too slowly
 
 
 class Summand(Protocol):
@@ -43,6 +46,11 @@ class Part(NamedTuple, Generic[Term]):
     cuts: dict[int, tuple[int, int]]  # for a variable of a block, the whole one and its axis
     length: int = 0  # in rows
     block: int = 0
+    columns: Sequence[Term] = ()  # the same sum as the terms, with short axes written out
+
+    def blocks(self, thinning: Numeric = 1) -> Numeric:
+        """Their number, if only one row in `thinning` is summed."""
+        return -(-self.length // self.block // thinning)
 
 
 class Summation(Generic[Term]):
@@ -55,19 +63,18 @@ class Summation(Generic[Term]):
         sources: Collection[int],
         block_elements: int,
         fewest_rows: int,
-        flatten: bool,
+        for_jets: bool,
     ) -> None:
         self.builder = Builder(extending=program)
-        self.sources = sources
+        self.sources, self.for_jets = sources, for_jets
         self.program = self.builder.program
         self.stored: set[int] = set()  # to compute once, however cheap
         cut = [self._in_blocks(term, block_elements, fewest_rows) for term in terms]
         whole = [term for term, part in zip(terms, cut, strict=True) if part is None]
         self.parts = [part for part in [Part(whole, {}), *cut] if part and part.terms]
-        if flatten:
-            self.parts = [
-                part._replace(terms=list(map(self._flattened, part.terms))) for part in self.parts
-            ]
+        for i, part in enumerate(self.parts if for_jets else []):
+            columns = [column for term in part.terms for column in self._columns(term, part)]
+            self.parts[i] = part._replace(columns=columns)
 
     def _in_blocks(self, term: Term, elements: int, fewest_rows: int) -> Part[Term] | None:
         program, moving = self.program, self.program.downstream(self.sources)
@@ -83,8 +90,9 @@ class Summation(Generic[Term]):
 
         along = [v for v in term.summed_variables() if program.shape(v)[:1] == (length,)]
         steps, ends, whole = rowwise.trace_rows(program, along, stop)
-        # What moves with the parameters and is not cut, every block has to compute again.
-        repeated = moving & program.upstream(whole)
+        # What moves with the parameters and is not cut, every block has to compute again. Jets
+        # compute it once.
+        repeated = moving & (whole if self.for_jets else program.upstream(whole))
         if any(v in moving for v, _ in ends) or any(
             program.size(v) > 4 * max(wanted_block, elements) for v in repeated
         ):
@@ -114,43 +122,47 @@ class Summation(Generic[Term]):
             jax.ShapeDtypeStruct(shape, self.program.types[variable].dtype)
         )
 
-    def _flattened(self, term: Term) -> Term:
-        program, apply = self.program, self.builder.apply
-        shape, moving = program.shape(term.rows), program.downstream(self.sources)
+    def _columns(self, term: Term, part: Part[Term]) -> list[Term]:
+        program, variables = self.program, term.summed_variables()
+        shape = program.shape(term.rows)
         if math.prod(shape) == 1:
-            return term
-        flat_shape = (math.prod(shape),) if shape[-1] < NARROW else shape
+            return [term]
+        short = [i for i, n in enumerate(shape) if n <= LONGEST and (i or not part.block)]
+        if max(shape) < NARROW or math.prod(shape[i] for i in short) > LONGEST:
+            short = []
+        unrolled = self._unrolled(variables, shape, short, LONGEST)
+        if len(unrolled.recipes) > MOST_PIECES:
+            unrolled = self._unrolled(variables, shape, [], 1)
 
-        @functools.cache
-        def flat(variable: int, axes: tuple[int, ...]) -> int:
-            """`axes` are those of the rows that the variable's own lie along."""
-            op = program.producers.get(variable)
-            if program.size(variable) == 1:
-                return apply(lambda a: a.reshape(()), [variable])[0]
-            if op and op.name == "broadcast_in_dim":
-                return flat(op.inputs[0], tuple(axes[i] for i in op.params["broadcast_dimensions"]))
-            full = program.shape(variable) == shape
-            if op and is_repeatable(op) and (full or op.name in CHEAP or op.name == "div"):
-                inputs = [flat(v, axes) for v in op.inputs]
-                if op.name in ("select_n", "clamp"):
-                    inputs = [spread(v) for v in inputs]
-                return apply(on_shape(op, program.shapes(op.inputs), flat_shape, True), inputs)[0]
-            (result,) = apply(
-                lambda a: lax.broadcast_in_dim(a, shape, axes).reshape(flat_shape), [variable]
+        def spread(*leaves: jax.Array) -> list[jax.Array]:
+            return [jax.numpy.broadcast_to(a, unrolled.shape) for a in unrolled(*leaves)]
+
+        first = len(program.ops)
+        results = self.builder.apply(spread, unrolled.leaves)
+        # Spreading a coordinate over the pixels of a flat image takes a division for each.
+        data = program.downstream(program.inputs) - program.downstream(self.sources)
+        self.stored |= data & {
+            op.outputs[0]
+            for op in program.ops[first:]
+            if op.name == "reshape"
+            and program.size(op.outputs[0]) <= 4096
+            and op.inputs[0] >= program.ops[first].outputs[0]
+        }
+        groups = np.reshape(results, (-1, len(variables))).tolist()
+        return [term.renumbered(dict(zip(variables, g, strict=True)).__getitem__) for g in groups]
+
+    def _unrolled(
+        self, variables: list[int], shape: tuple[int, ...], short: list[int], longest: int
+    ) -> Unrolled:
+        """The variables, for each position on the `short` axes."""
+        others = [axis for axis in range(len(shape)) if axis not in short]
+        rows, wanted = tuple(shape[axis] for axis in others), []
+        for position in np.ndindex(*(shape[axis] for axis in short)):
+            places = dict(
+                zip([*short, *others], [*position, *map(Along, range(len(rows)))], strict=True)
             )
-            if not full and variable not in moving and math.prod(shape) <= 4096:
-                self.stored |= {result} & program.downstream(program.inputs)
-            return result
-
-        def spread(variable: int) -> int:
-            return apply(lambda a: jax.numpy.broadcast_to(a, flat_shape), [variable])[0]
-
-        # Arguments first, so that a long chain of operations does not recurse deeply.
-        every = tuple(range(len(shape)))
-        for op in program.needed(term.summed_variables()):
-            if program.shape(op.outputs[0]) == shape:
-                flat(op.outputs[0], every)
-        return term.renumbered(lambda v: spread(flat(v, every)))
+            wanted += [(v, tuple(places[axis] for axis in range(len(shape)))) for v in variables]
+        return Unrolled(self.program, wanted, rows, rows[-1] < NARROW, longest)
 
 
 def _resized(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:

@@ -77,9 +77,11 @@ def _product(params: Params, shapes: Shapes, result: tuple[int, ...], axis: int)
 
 def _gather(params: Params, shapes: Shapes, result: tuple[int, ...], axis: int) -> Axes | None:
     numbers = params["dimension_numbers"]
-    if axis in numbers.offset_dims or numbers.operand_batching_dims:
+    if axis in numbers.offset_dims:
         return None
-    return [None, _others(len(result), numbers.offset_dims).index(axis)]
+    own = _others(len(result), numbers.offset_dims).index(axis)
+    paired = zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    return [dict(paired).get(own), own]
 
 
 _RULES: dict[str, Callable[[Params, Shapes, tuple[int, ...], int], Axes | None]] = {

@@ -1,4 +1,4 @@
-"""The float64 logarithm and power, written so that XLA can vectorise them.
+"""Float64 functions, written so that XLA can vectorise them.
 
 Its own call the C library once per element, which keeps a whole loop from being vectorised.
 """
@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxmle.distributions.special import polynomial
+from jaxmle.distributions.gamma import SHIFT, stirling_series
+from jaxmle.distributions.special import HALF_LOG_2PI, one_step, polynomial, with_partials
 from jaxmle.ir import compat
 from jaxmle.ir.program import Op
 
@@ -55,10 +56,13 @@ def is_vector_log(op: Op) -> bool:
     return (compat.library_rule(op.params) or "").startswith(_vector_log_rule.__name__ + " ")
 
 
+_logarithm: Callable[[Array], Array] = jnp.log if compat.HAS_VECTOR_LOG else vector_log
+
+
 @jax.custom_jvp
 def vector_power(base: Array, exponent: Array) -> Array:
     """Right to about as many units in the last place as the logarithm of the result is large."""
-    size = jnp.exp(jnp.where(exponent == 0, 0, exponent * vector_log(jnp.abs(base))))
+    size = jnp.exp(jnp.where(exponent == 0, 0, exponent * _logarithm(jnp.abs(base))))
     remainder = exponent - 2 * jnp.floor(exponent / 2)
     sign = jnp.where(remainder == 0, 1, jnp.where(remainder == 1, -1, np.nan))
     return jnp.where(base < 0, sign * size, jnp.where(base == 1, 1, size))
@@ -74,10 +78,66 @@ def _vector_power_rule(
             tangents[0] * (exponent * vector_power(base, jnp.where(exponent == 0, 1, exponent) - 1))
         )
     if not isinstance(tangents[1], SymbolicZero):
-        parts.append(tangents[1] * (power * vector_log(jnp.where(base == 0, 1, base))))
+        parts.append(tangents[1] * (power * _logarithm(jnp.where(base == 0, 1, base))))
     return power, functools.reduce(jnp.add, parts)
 
 
-REPLACEMENTS: dict[str, Callable[..., Array]] = {"log1p": vector_log1p}
-if not compat.HAS_VECTOR_LOG:
-    REPLACEMENTS |= {"log": vector_log, "pow": vector_power}
+def _log_gamma(x: Array) -> Array:
+    """By Stirling's series. A small argument is raised first, and a negative one reflected."""
+    reflected = x < 0
+    a = jnp.where(reflected, 1 - x, x)
+    small = a < SHIFT
+    low, raised = jnp.where(small, a, 1), jnp.where(small, a + SHIFT, a)
+    rising = jnp.where(small, math.prod(low + k for k in range(SHIFT)), 1)
+    turn = jnp.where(reflected, jnp.abs(x - jnp.round(x)), 0.5)
+    sine = jnp.where(reflected, turn * polynomial(turn * turn, _SINE), 1)  # sin(πx) / π
+    series = HALF_LOG_2PI + stirling_series(1 / raised)
+    value = (raised - 0.5) * (_logarithm(raised) - 1) + (series - 0.5) - _logarithm(rising / sine)
+    return jnp.where(x == np.inf, x, jnp.where(reflected, -value, value))
+
+
+_SINE = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(12)]
+vector_log_gamma = one_step(_log_gamma)
+
+
+def _slope_of_angle(side: Array, y: Array, x: Array) -> Array:
+    unit = 1 / lax.stop_gradient(jnp.maximum(jnp.abs(x), jnp.abs(y)))
+    return side * unit * unit / (jnp.square(x * unit) + jnp.square(y * unit))
+
+
+@with_partials(lambda y, x: _slope_of_angle(x, y, x), lambda y, x: _slope_of_angle(-y, y, x))
+def vector_atan2(y: Array, x: Array) -> Array:
+    """By the series of the arctangent, for an angle that is folded to within π/8 of zero."""
+    low, high = jnp.minimum(jnp.abs(x), jnp.abs(y)), jnp.maximum(jnp.abs(x), jnp.abs(y))
+    turned = low > math.tan(math.pi / 8) * high
+    t = jnp.where(turned, low - high, low) / jnp.where(
+        turned, low + high, jnp.where(high == 0, 1, high)
+    )
+    angle = t * polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(20)])
+    angle = jnp.where(turned, angle + math.pi / 4, angle)
+    angle = jnp.where(jnp.abs(y) > jnp.abs(x), math.pi / 2 - angle, angle)
+    return jnp.copysign(jnp.where(jnp.signbit(x), math.pi - angle, angle), y)
+
+
+@with_partials(lambda x: 1 / (1 + x * x))
+def vector_atan(x: Array) -> Array:
+    return vector_atan2(x, jnp.ones_like(x))
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    if isinstance(exponent, np.ndarray) and not exponent.ndim and abs(exponent) <= 16:
+        if exponent == np.round(exponent):
+            return lax.integer_pow(base, int(exponent))
+        if exponent == 0.5:
+            return lax.sqrt(base)
+    return vector_power(base, exponent)
+
+
+REPLACEMENTS: dict[str, Callable[..., Array]] = {
+    "atan": vector_atan,
+    "atan2": vector_atan2,
+    "lgamma": vector_log_gamma,
+    "log": _logarithm,
+    "log1p": vector_log1p,
+    "pow": _power,
+}

@@ -45,7 +45,7 @@ class Likelihood:
         self.largest = max([1, *map(program.size, self.moving & program.upstream(self.rows))])
 
         active = analysis.active_variables(program, self.sources, differentiated(self.terms))
-        self.suits_jets = analysis.suits_jets(program, active, self.layout.size)
+        self.suits_jets = analysis.is_elementwise_or_linear(program, active, self.layout.size)
         # Fisher scoring steadies the early steps of a mean. With a free scale it does harm:
         # while the scale is far off, its gains hide wild steps of the other parameters.
         self.fisher_scoring = (

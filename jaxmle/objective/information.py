@@ -78,7 +78,11 @@ def sum_of_scores(
     """
     samples, origin = objective.likelihood.structure.units.samples, jnp.zeros_like(x)
     # Where a unit is some adjacent elements of one term, large data can go a block at a time.
-    joined = [sample for sample in samples if sample.is_clustered or len(sample.members) > 1]
+    joined = [
+        sample
+        for sample in samples
+        if sample.is_clustered or len(sample.members) > 1 or not sample.members[0].shape
+    ]
     sizes = {
         member.term.name: member.term.observations // math.prod(member.shape)
         for sample in samples

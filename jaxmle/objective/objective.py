@@ -1,5 +1,6 @@
 """W, its score and its curvature for one set of data, as functions of the flat vector."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -21,8 +22,16 @@ from jaxmle.solver.records import QuadraticModel
 MOST_UNSUMMED = 4096
 WORKING_ELEMENTS = 2**23  # in one array of derivatives from JAX's own transforms
 OVERLAP = -2  # the key, among the values of a block, of how many rows the previous block also had
+# The key, among prepared values, of (i, n, thinning): sum only the i-th of n shares of the blocks,
+# for one thread. With a thinning above 1, sum only that fraction of them, and scale it up.
+SHARE = -3
 
 Choice = Callable[[Term], bool]
+
+
+def rows_key(cut: int) -> int:
+    """The key, among prepared values, of the array that a block's variable is cut from."""
+    return SHARE - 1 - cut
 
 
 def _every(term: Term) -> bool:
@@ -47,15 +56,22 @@ class Objective:
         return values[term.value], term.distribution([values[v] for v in term.parameters])
 
     def value(self, x: Array) -> Array:
-        return self._checked(
-            self.total(lambda part, block: self._summands(part, block, x)[0].sum())
-        )
+        def of_block(part: Part[Term], block: Values) -> Array:
+            part = part._replace(terms=list(part.columns or part.terms))
+            return self._summands(part, shared | block, x)[0].sum()
+
+        shared = self.evaluate(x, self.plan.outside_blocks)
+        return self._checked(self.total(of_block))
 
     def value_grad_hessian(self, x: Array, exact: Array | bool = True) -> QuadraticModel:
         """Where `exact` is false, terms with a closed form give their expected information."""
         if not self.plan.jets:
             return self._by_transforms(x, None, exact, _every)
-        sums = self.total(lambda part, block: self._by_jets(part, block, x, exact))
+        plan = self.plan
+        shared, seeds = jets.propagate(
+            plan.program, self._known(x), self._seeds(x.dtype), plan.active, plan.outside_blocks
+        )
+        sums = self.total(lambda part, block: self._by_jets(part, shared | block, seeds, exact))
         return QuadraticModel(self._checked(sums[0]), sums[1], -sums[2])
 
     def expand_along(
@@ -103,8 +119,12 @@ class Objective:
     def _over_blocks(
         self, part: Part[Term], function: Callable[[Part[Term], Values], Tree]
     ) -> Tree:
+        share = self.prepared.get(SHARE)
         if not part.block:
-            return function(part, {})
+            sums = function(part, {})
+            return (
+                sums if share is None else jax.tree.map(lambda a: jnp.where(share[0], 0, a), sums)
+            )
 
         @jax.jit
         def one(first: Array) -> Tree:
@@ -112,7 +132,11 @@ class Objective:
             start = jnp.minimum(first, part.length - part.block)
             block = {
                 variable: lax.dynamic_slice_in_dim(
-                    self.prepared[whole], start, part.block, axis, allow_negative_indices=False
+                    self.prepared.get(rows_key(variable), self.prepared[whole]),
+                    start,
+                    part.block,
+                    axis,
+                    allow_negative_indices=False,
                 )
                 for variable, (whole, axis) in part.cuts.items()
             }
@@ -122,7 +146,14 @@ class Objective:
 
         firsts = np.arange(0, part.length, part.block, dtype=jax.dtypes.canonicalize_dtype(int))
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, firsts[0]))
-        return lax.scan(lambda sums, first: (_add(sums, one(first)), None), zeros, firsts)[0]
+        if share is None:
+            return lax.scan(lambda sums, first: (_add(sums, one(first)), None), zeros, firsts)[0]
+        thread, threads, thinning = share.astype(firsts.dtype)
+        count = part.blocks(thinning)
+        ends = count * thread // threads, count * (thread + 1) // threads
+        sums = lax.fori_loop(*ends, lambda i, sums: _add(sums, one(i * part.block)), zeros)
+        scale = jnp.where(thinning > 1, part.length / (count * part.block), 1)
+        return jax.tree.map(lambda a: a * scale.astype(a.dtype), sums)
 
     def _known(self, x: Array) -> Values:
         likelihood = self.likelihood
@@ -151,22 +182,31 @@ class Objective:
         value = summed(True)
         return value, summed(exact) if any(term.information for term in terms) else value
 
-    def _by_jets(
-        self, part: Part[Term], block: Values, x: Array, exact: Array | bool
-    ) -> tuple[Array, Array, Array]:
-        likelihood, size, seeds = self.likelihood, len(x), {}
+    def _seeds(self, dtype: np.dtype) -> dict[int, jets.Jet]:
+        likelihood, seeds = self.likelihood, {}
         for variable, (slot, free, span) in zip(
             likelihood.program.inputs, likelihood.layout.spans(), strict=False
         ):
-            units = (np.eye(1, math.prod(slot.shape), k, x.dtype).reshape(slot.shape) for k in free)
+            units = (np.eye(1, math.prod(slot.shape), k, dtype).reshape(slot.shape) for k in free)
             seeds[variable] = jets.Jet(dict(enumerate(units, span.start)), {})
-        terms = [t._replace(information=()) if exact is True else t for t in part.terms]
+        return seeds
+
+    def _by_jets(
+        self, part: Part[Term], known: Values, seeds: dict[int, jets.Jet], exact: Array | bool
+    ) -> tuple[Array, Array, Array]:
+        plan, size = self.plan, self.likelihood.layout.size
+        terms = [t._replace(information=()) if exact is True else t for t in part.columns]
         wanted = [v for term in terms for v in term.summed_variables()]
-        values, found = jets.propagate(
-            self.plan.program, self._known(x) | block, seeds, self.plan.active, wanted
+        values, found = jets.propagate(plan.program, known, seeds, plan.active, wanted)
+        # Terms of one shape are summed in one loop, so what they share is computed once.
+        alike = collections.defaultdict(list)
+        for term in terms:
+            alike[plan.program.shape(term.rows)].append(_rows(part, term, values, found, exact))
+        sums = jets.added(
+            dict(zip(rows, _sum_together(list(rows.values())), strict=True))
+            for rows in map(jets.added, alike.values())
         )
-        sums = jets.added(_sum_rows(part, term, values, found, exact) for term in terms)
-        zero = jnp.zeros((), x.dtype)
+        zero = jnp.zeros_like(sums["value"])
         hessian = [sums.get((max(i, j), min(i, j)), zero) for i in range(size) for j in range(size)]
         score = [sums.get(i, zero) for i in range(size)]
         return sums["value"], jnp.stack(score), jnp.stack(hessian).reshape(size, size)
@@ -189,10 +229,10 @@ def _add(a: Tree, b: Tree) -> Tree:
     return jax.tree.map(jnp.add, a, b)
 
 
-def _sum_rows(
+def _rows(
     part: Part[Term], term: Term, values: Values, found: dict[int, jets.Jet], exact: Array | bool
 ) -> dict[Hashable, Array]:
-    """One term's value and derivatives, summed over its rows in a single loop."""
+    """One term's value and derivatives, for each row."""
     rows = jnp.asarray(values[term.rows])
     first, second = found.get(term.rows, jets.CONSTANT)
     if term.information:
@@ -209,7 +249,7 @@ def _sum_rows(
     arrays = counted(
         part, term, values, [jnp.broadcast_to(a, rows.shape) for a in summands.values()]
     )
-    return dict(zip(summands, _sum_together(arrays), strict=True))
+    return dict(zip(summands, arrays, strict=True))
 
 
 @jax.custom_jvp

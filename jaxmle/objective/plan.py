@@ -8,21 +8,26 @@ from typing import Literal
 import jax.numpy as jnp
 
 from jaxmle.ir import analysis
-from jaxmle.ir.operations import is_reorderable
-from jaxmle.ir.program import Values
+from jaxmle.ir.complex_parts import in_real_arithmetic
+from jaxmle.ir.lowering import lowered
+from jaxmle.ir.operations import NOT_REORDERABLE, uses
+from jaxmle.ir.program import Builder, Program, Values
 from jaxmle.ir.row_blocks import Part, Summation
+from jaxmle.ir.sums import summands
 from jaxmle.model.checks import has_invalid_values
 from jaxmle.model.likelihood import Likelihood, differentiated
+from jaxmle.model.terms import Term
 from jaxmle.solver.arrays import Numeric
 
 # "as written" is the user's own function. "plain" adds the limits that keep 0 log 0 from being
-# NaN. "jets" also differentiates by jets where it can, and "blocks" also reshapes the sums to
-# suit a CPU's cache and vector units.
+# NaN. "jets" also writes out short axes and differentiates by jets where those pay, and "blocks"
+# also cuts the rows into blocks that suit a CPU's cache.
 Level = Literal["as written", "plain", "jets", "blocks"]
 
 MOST_FORWARD = 8  # parameters, for forward mode where the model is not elementwise
 JETS_BLOCK = 4096  # elements of a block of rows
 GENERAL_BLOCK = 2**17  # the same, times the parameters, where derivatives have an axis of those
+NO_BLOCKS = 2**62
 INVALID = -1  # the key, among prepared values, of NaN for impossible data and 0 otherwise
 
 
@@ -31,22 +36,43 @@ class Plan:
         program, terms, size = likelihood.program, likelihood.terms, likelihood.layout.size
         self.likelihood, sources = likelihood, likelihood.sources
         self.forward = likelihood.suits_jets or size <= MOST_FORWARD
-        self.jets = likelihood.suits_jets and level in ("jets", "blocks")
-        self.reorderable = self.jets and all(
-            map(is_reorderable, program.needed(differentiated(terms)))
-        )
         self.program = program.as_written() if level == "as written" else program
         self.parts, stored = [Part(list(terms), {})], set[int]()
-        if level == "blocks":
-            elements = JETS_BLOCK if self.jets else max(GENERAL_BLOCK // max(size, 1), 64)
-            summation = Summation(program, terms, sources, elements, 2 * size or 1, self.jets)
-            self.program, self.parts, stored = summation.program, summation.parts, summation.stored
+        self.jets = False
+        if level in ("jets", "blocks"):
+            summation = _for_jets(likelihood, JETS_BLOCK if level == "blocks" else NO_BLOCKS)
+            self.jets = summation is not None
+            if not self.jets and level == "blocks":
+                elements = max(GENERAL_BLOCK // max(size, 1), 64)
+                summation = Summation(
+                    *_opened(program, terms), sources, elements, 2 * size or 1, False
+                )
+            if summation:
+                self.program, self.parts, stored = (
+                    summation.program,
+                    summation.parts,
+                    summation.stored,
+                )
         self.has_blocks = any(part.block for part in self.parts)
-        self.is_rewritten = self.jets or self.has_blocks or bool(self.program.replaced)
+        is_opened = len(self.parts[0].terms) > len(terms)
+        self.is_rewritten = self.jets or self.has_blocks or is_opened or bool(self.program.replaced)
 
-        summed = [term for part in self.parts for term in part.terms]
-        self.active = analysis.active_variables(self.program, sources, differentiated(summed))
-        varying = sources + [v for part in self.parts for v in part.cuts]
+        columns = [column for part in self.parts for column in part.columns]
+        summed = [term for part in self.parts for term in part.terms] + columns
+        self.active = analysis.active_variables(self.program, sources, differentiated(columns))
+        cuts = [v for part in self.parts for v in part.cuts]
+        ops = self.program.needed(v for column in columns for v in column.summed_variables())
+        self.reorderable = self.jets and not any(uses(op, NOT_REORDERABLE) for op in ops)
+        # What all blocks share, such as a normalisation, is differentiated once outside their loop.
+        in_blocks, shortest = (
+            self.program.downstream(cuts),
+            min(part.block or NO_BLOCKS for part in self.parts),
+        )
+        self.outside_blocks = [
+            v for op in ops if cuts for v in op.outputs
+            if v not in in_blocks and self.program.size(v) < shortest
+        ]  # fmt: skip
+        varying = sources + cuts
         wanted = [v for term in summed for v in term.summed_variables()]
         kept = {*analysis.worth_keeping(self.program, varying, wanted), *stored}
         # What is computed once for a fit, and not at every step.
@@ -77,3 +103,27 @@ class Plan:
         """The keys of `prepare` that may differ between fits, if these inputs do."""
         own = [v for v, flag in zip(self.program.inputs, per_fit, strict=True) if flag]
         return self.program.downstream(own) | ({INVALID} if own else set())
+
+
+def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
+    """The sums as jets would take them, if jets suit them."""
+    size, sources = likelihood.layout.size, likelihood.sources
+    if size > analysis.MOST_JETS:
+        return None
+    program, terms = _opened(in_real_arithmetic(lowered(likelihood.program)), likelihood.terms)
+    summation = Summation(program, terms, sources, block, 2 * size or 1, True)
+    program, columns = summation.program, [c for part in summation.parts for c in part.columns]
+    active = analysis.active_variables(program, sources, differentiated(columns))
+    rows = max(program.size(column.rows) for column in columns)
+    suits = likelihood.suits_jets or analysis.suits_jets(program, active, size, rows)
+    return summation if suits else None
+
+
+def _opened(program: Program, terms: Sequence[Term]) -> tuple[Program, list[Term]]:
+    """With each term that is one number replaced by the rows that were summed to make it."""
+    builder, opened = Builder(extending=program), []
+    for term in terms:
+        is_number = term.summed_variables() == [term.rows] and not program.shape(term.rows)
+        parts = summands(builder, term.rows) if is_number else [term.rows]
+        opened += [term._replace(rows=rows) for rows in parts]
+    return builder.program, opened

@@ -2,26 +2,38 @@
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from jax import lax
 from numpy.testing import assert_allclose
+from scipy import special
 
+import jaxmle as jm
+from jaxmle.distributions.gamma import log_beta
 from jaxmle.engine.compile import REORDERED
-from jaxmle.ir.operations import COMPARISONS, LINEAR, REORDERABLE
-from jaxmle.ir.vectorised import vector_log, vector_log1p, vector_power
+from jaxmle.ir.operations import COMPARISONS, ELEMENTWISE, LINEAR, NOT_REORDERABLE
+from jaxmle.ir.vectorised import (
+    vector_atan,
+    vector_atan2,
+    vector_log,
+    vector_log1p,
+    vector_log_gamma,
+    vector_power,
+)
 
 SIZES = np.geomspace(1e-12, 30, 300)
 X = np.concatenate([SIZES, -SIZES * 1.01, [0, np.inf, -np.inf, np.nan]])
 CALLS = {
     "clamp": lambda x: lax.clamp(-1.0, x, 2.0),
     "integer_pow": lambda x: x**-3,
+    "polygamma": lambda x: lax.polygamma(1.0, abs(x)),
     "iota": lambda x: jnp.arange(len(x)) + x,
     "reduce_max": lambda x: jnp.stack([x, -x]).max(0),
     "reduce_or": lambda x: jnp.stack([x > 1, x < 0]).any(0) + x,
 } | {
     name: lambda x, name=name: getattr(lax, name)(x, x[::-1])
-    for name in ("div", "max", "min", "mul", "pow")
+    for name in ("atan2", "div", "igamma", "igammac", "max", "min", "mul", "pow", "rem")
 }
 
 
@@ -32,7 +44,7 @@ def double_precision():
 
 
 def test_every_reorderable_operation_keeps_its_values():
-    names = sorted(REORDERABLE - LINEAR - COMPARISONS)
+    names = sorted((ELEMENTWISE | CALLS.keys()) - LINEAR - COMPARISONS - NOT_REORDERABLE)
 
     def everything(x):
         return {name: (CALLS.get(name) or getattr(lax, name))(x) for name in names}
@@ -59,3 +71,39 @@ def test_vectorised_logarithm_and_power(options):
             base**exponent,
             rtol=2e-14,
         )
+
+
+@pytest.mark.parametrize("options", [None, REORDERED])
+def test_vectorised_arctangent(options):
+    y, x = np.meshgrid(*[[-1e200, -3, -0.42, -1e-200, 0, 1e-9, 0.41, 1, 2.5, np.nan]] * 2)
+    assert_allclose(jax.jit(vector_atan, compiler_options=options)(X), np.arctan(X), rtol=1e-15)
+    found = jax.jit(vector_atan2, compiler_options=options)(y, x)
+    assert_allclose(found, np.arctan2(y, x), rtol=1e-15)
+
+
+@pytest.mark.parametrize("options", [None, REORDERED])
+def test_vectorised_log_gamma_and_its_derivatives(options):
+    x = np.concatenate([np.geomspace(1e-100, 1e100, 301), SIZES, -np.linspace(0.013, 20.513, 83)])
+    slope = jax.grad(vector_log_gamma)
+    both = jax.vmap(lambda x: (vector_log_gamma(x), slope(x), jax.grad(slope)(x)))
+    expected = special.gammaln(x), special.digamma(x), special.polygamma(1, x)
+    for found, known in zip(jax.jit(both, compiler_options=options)(x), expected, strict=True):
+        assert_allclose(found, known, rtol=1e-12, atol=1e-13)
+    assert np.isposinf(vector_log_gamma(jnp.array([0, -3, np.inf]))).all()
+
+
+def test_log_beta():
+    a, b = np.meshgrid(*[[-0.3, 1e-8, 0.6, 3, 9.9, 10.1, 500, 1e9]] * 2)
+    with mpmath.workdps(40):
+        expected = np.vectorize(lambda a, b: float(mpmath.log(abs(mpmath.beta(a, b)))))(a, b)
+    assert_allclose(log_beta(a, b), expected, rtol=1e-13, atol=1e-13)
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize(("length", "size"), [(100, 17), (333, 33), (40, 300), (512, 512)])
+def test_long_convolutions(length, size, mode):
+    signal, kernel = (np.random.default_rng(n).random(n) for n in (length, size))
+    likelihood = jm.log_likelihood(
+        lambda s, k, a: jnp.sin(jnp.convolve(a * s, k, mode)), {"s": signal, "k": kernel}
+    )
+    assert_allclose(likelihood({"a": 0.7}), np.sin(np.convolve(0.7 * signal, kernel, mode)).sum())

@@ -1,0 +1,52 @@
+"""Warm fits of many kinds of model, beside iminuit with the better of two kinds of gradient."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxmle as jm
+from benchmarks import peers
+from benchmarks.models import Model, collection
+from benchmarks.timing import Row, agree, warm
+
+ROWS = 300_000
+
+
+def minuits(model: Model) -> list[Callable[[], Any]]:
+    """Functions that fit, with numerical gradients and with exact ones."""
+    data = jax.tree.map(jnp.asarray, model.data)
+
+    def cost(p: Any, data: Any) -> Any:
+        return -model.density(**data, p=p).sum()
+
+    value, gradient = jax.jit(cost), jax.jit(jax.grad(cost))
+    return [
+        lambda slope=slope: peers.minuit(lambda p: float(value(p, data)), model.start, slope)
+        for slope in (None, lambda p: np.asarray(gradient(p, data)))
+    ]
+
+
+def measure(name: str, model: Model) -> Row:
+    start = {"p": np.array(model.start, float)}
+    ours, fit = warm(lambda: jm.fit(model.density, model.data, start))
+    with jax.enable_x64():
+        runs = [warm(minuit, repeats=1) for minuit in minuits(model)]
+    # A run of iminuit that fails is no rival, however soon it ends.
+    solved = [(seconds, m) for seconds, m in runs if m.valid and m.fval < 0.01 - fit.loglik]
+    if not solved:
+        return Row(name, ours, remark=f"{fit.status.name}; iminuit does not reach the maximum")
+    theirs, minuit = min(solved, key=lambda run: run[0])
+    agree(-fit.loglik, minuit.fval, 1, 0.01)
+    return Row(name, ours, "iminuit", theirs, "" if fit.ok else fit.status.name)
+
+
+def run() -> Iterator[Row]:
+    ratios = []
+    for name, model in collection(ROWS).items():
+        yield (row := measure(name, model))
+        ratios.append(row.theirs / row.ours)
+    summary = f"median {np.nanmedian(ratios):.3g}×, worst {np.nanmin(ratios):.3g}×"
+    yield Row(f"{len(ratios)} models", np.nan, remark=summary)

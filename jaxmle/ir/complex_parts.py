@@ -1,0 +1,203 @@
+"""Write complex arithmetic in real and imaginary parts, which XLA can vectorise.
+
+A part that is known to be zero is None, so `1j * w` costs no more than `w`. An operation without a
+rule stays complex, and its result is taken apart.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmle.ir.operations import LINEAR
+from jaxmle.ir.program import Builder, Op, Program
+from jaxmle.solver.arrays import Numeric
+
+
+class Parts(NamedTuple):
+    real: Numeric | None
+    imag: Numeric | None = None
+
+
+def in_real_arithmetic(program: Program) -> Program:
+    """The same variables, with the real ones computed from real ones wherever there is a rule."""
+
+    def is_complex(variable: int) -> bool:
+        return getattr(program.types[variable].dtype, "kind", "") == "c"
+
+    if not any(map(is_complex, range(len(program.types)))):
+        return program
+    builder = Builder(extending=dataclasses.replace(program, ops=[], producers={}))
+    split: dict[int, Parts] = {}
+
+    def parts_of(variable: int) -> Parts:
+        if not is_complex(variable):
+            return Parts(variable)
+        if variable not in split:
+            value = program.literals.get(variable)
+            wanted = Parts(True, True) if value is None else Parts(value.real, value.imag)
+            found = builder.apply(lambda z: [lax.real(z), lax.imag(z)], [variable])
+            split[variable] = Parts(*(v if w else None for v, w in zip(found, wanted, strict=True)))
+        return split[variable]
+
+    def applied(rule: Callable[..., Parts], inputs: Sequence[int], output: int) -> Parts:
+        given, kind, found = list(map(parts_of, inputs)), program.types[output], list[Parts]()
+        variables = [v for parts in given for v in parts if v is not None]
+
+        def function(*arrays: Numeric) -> list[Numeric]:
+            values = dict(zip(variables, arrays, strict=True))
+            real, imag = rule(*(Parts(*map(values.get, parts)) for parts in given))
+            found.append(Parts(0.0 if real is None and imag is None else real, imag))
+            dtype = np.finfo(kind.dtype).dtype
+            return [jnp.full(kind.shape, part, dtype) for part in found[0] if part is not None]
+
+        results = iter(builder.apply(function, variables))
+        return Parts(*(None if part is None else next(results) for part in found[0]))
+
+    for op in program.ops:
+        rule, inputs = _rule(program, op), op.inputs
+        source = program.producers.get(inputs[0]) if inputs else None
+        if _is_square(op) and source and source.name == "abs" and is_complex(source.inputs[0]):
+            # Unlike the modulus, its square has derivatives at zero.
+            rule, inputs = _squared_modulus, source.inputs
+        if rule is None or not any(map(is_complex, inputs + op.outputs)):
+            builder.append(op)
+            continue
+        (output,) = op.outputs
+        if is_complex(output):
+            builder.append(op)  # for whatever needs it whole
+            split[output] = applied(rule, inputs, output)
+        else:
+            real = applied(rule, inputs, output).real
+            assert real is not None
+            builder.alias(real, output)
+    return builder.program
+
+
+def _is_square(op: Op) -> bool:
+    return op.name == "square" or (op.name == "integer_pow" and op.params["y"] == 2)
+
+
+def _rule(program: Program, op: Op) -> Callable[..., Parts] | None:
+    kinds = [getattr(program.types[v].dtype, "kind", "") for v in op.outputs]
+    if kinds not in (["f"], ["c"]):
+        return None
+    if op.name == "integer_pow":
+        return functools.partial(_integer_power, op.params["y"])
+    if op.name == "convert_element_type":
+        return (lambda z: z) if kinds == ["c"] else None
+    if op.name in _RULES:
+        return _RULES[op.name]
+    if op.name in LINEAR and op.name != "gather":
+        return functools.partial(_each_part, op, program)
+    return None
+
+
+def _each_part(op: Op, program: Program, *arguments: Parts) -> Parts:
+    """Real arguments, such as an index or a condition, serve both parts."""
+
+    def of(side: int) -> Numeric | None:
+        arrays, is_zero = [], True
+        for parts, kind in zip(arguments, program.shapes(op.inputs), strict=True):
+            part = parts[side if kind.dtype.kind == "c" else 0]
+            is_zero &= kind.dtype.kind != "c" or part is None
+            arrays.append(
+                jnp.zeros(kind.shape, np.finfo(kind.dtype).dtype) if part is None else part
+            )
+        return None if is_zero else op(*arrays)[0]
+
+    return Parts(of(0), of(1))
+
+
+def _plus(a: Numeric | None, b: Numeric | None) -> Numeric | None:
+    return b if a is None else a if b is None else a + b
+
+
+def _times(a: Numeric | None, b: Numeric | None) -> Numeric | None:
+    return None if a is None or b is None else a * b
+
+
+def _minus(a: Numeric | None) -> Numeric | None:
+    return None if a is None else -a
+
+
+def _filled(z: Parts) -> tuple[Numeric, Numeric]:
+    some = z.imag if z.real is None else z.real
+    real, imag = (jnp.zeros_like(some) if part is None else part for part in z)
+    return real, imag
+
+
+def _scaled(factor: Numeric, z: Parts) -> Parts:
+    return Parts(_times(factor, z.real), _times(factor, z.imag))
+
+
+def _conjugate(z: Parts) -> Parts:
+    return Parts(z.real, _minus(z.imag))
+
+
+def _product(a: Parts, b: Parts) -> Parts:
+    return Parts(
+        _plus(_times(a.real, b.real), _minus(_times(a.imag, b.imag))),
+        _plus(_times(a.real, b.imag), _times(a.imag, b.real)),
+    )
+
+
+def _squared_modulus(z: Parts) -> Parts:
+    return Parts(_plus(_times(z.real, z.real), _times(z.imag, z.imag)))
+
+
+def _near_one(z: Parts) -> tuple[Parts, Numeric, Numeric]:
+    """`z` times a constant that keeps its square in range, that square, and the constant."""
+    size = lax.stop_gradient(jnp.maximum(*map(jnp.abs, _filled(z))))
+    unit = 1 / jnp.where(size > 0, size, 1)
+    return _scaled(unit, z), _squared_modulus(_scaled(unit, z)).real, unit
+
+
+def _quotient(a: Parts, b: Parts) -> Parts:
+    if b.imag is None:
+        return _scaled(1 / _filled(b)[0], a)
+    b, square, unit = _near_one(b)
+    return _scaled(unit / square, _product(a, _conjugate(b)))
+
+
+def _modulus(z: Parts) -> Parts:
+    _, square, unit = _near_one(z)
+    return Parts(jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square))) / unit)
+
+
+def _integer_power(exponent: int, z: Parts) -> Parts:
+    one = Parts(jnp.ones_like(_filled(z)[0]))
+    power = functools.reduce(_product, [z] * abs(exponent) or [one])
+    return _quotient(one, power) if exponent < 0 else power
+
+
+def _exponential(z: Parts) -> Parts:
+    turn = Parts(1.0) if z.imag is None else Parts(jnp.cos(z.imag), jnp.sin(z.imag))
+    return turn if z.real is None else _scaled(jnp.exp(z.real), turn)
+
+
+def _logarithm(z: Parts) -> Parts:
+    real, imag = _filled(z)
+    return Parts(jnp.log(_modulus(z).real), jnp.arctan2(imag, real))
+
+
+_RULES: dict[str, Callable[..., Parts]] = {
+    "abs": _modulus,
+    "add": lambda a, b: Parts(*map(_plus, a, b)),
+    "complex": lambda real, imag: Parts(real.real, imag.real),
+    "conj": _conjugate,
+    "div": _quotient,
+    "exp": _exponential,
+    "imag": lambda z: Parts(z.imag),
+    "log": _logarithm,
+    "mul": _product,
+    "pow": lambda z, exponent: _exponential(_product(exponent, _logarithm(z))),
+    "real": lambda z: Parts(z.real),
+    "sqrt": lambda z: _exponential(_scaled(0.5, _logarithm(z))),
+    "square": lambda z: _product(z, z),
+    "sub": lambda a, b: Parts(*map(_plus, a, map(_minus, b))),
+}

@@ -1,0 +1,58 @@
+"""Find the sums over rows inside a number such as `sum(log(f)) - n * log(norm)`."""
+
+import functools
+
+import jax.numpy as jnp
+
+from jaxmle.ir.program import Builder
+from jaxmle.solver.arrays import Numeric
+
+FEWEST_ROWS = 32  # a shorter sum is not worth a loop of its own
+MOST_SUMS = 16
+
+# For each operation, the arguments in which it is linear: together, or one at a time.
+_ADDING, _SCALING = {"add", "sub", "neg", "copy"}, {"mul": (0, 1), "div": (0,)}
+
+
+def summands(builder: Builder, total: int) -> list[int]:
+    """Variables whose elements all add up to a scalar variable."""
+    program = builder.program
+    long_sums = [
+        op.outputs[0]
+        for op in program.needed([total])
+        if op.name == "reduce_sum"
+        and program.shape(op.outputs[0]) == ()
+        and program.size(op.inputs[0]) >= FEWEST_ROWS
+    ]
+    if not 0 < len(long_sums) <= MOST_SUMS:
+        return [total]
+    holding, found = program.downstream(long_sums), dict[int, list[int]]()
+
+    def parts(variable: int) -> list[int]:
+        return found.get(variable, [variable])
+
+    def changed(name: str, part: int, *factors: int) -> int:
+        return builder.apply(functools.partial(_apply, name), [part, *factors])[0]
+
+    for op in program.needed([total]):
+        if not op.outputs or op.outputs[0] not in holding or program.shape(op.outputs[0]):
+            continue
+        moved = [i for i, v in enumerate(op.inputs) if v in holding]
+        if op.outputs[0] in long_sums:
+            split = [op.inputs[0]]
+        elif op.name in _ADDING:
+            *first, last = map(parts, op.inputs)
+            last = [changed("neg", v) for v in last] if op.name in ("sub", "neg") else last
+            split = [v for some in [*first, last] for v in some]
+        elif len(moved) == 1 and moved[0] in _SCALING.get(op.name, ()):
+            factor = op.inputs[1 - moved[0]]
+            split = [changed(op.name, v, factor) for v in parts(op.inputs[moved[0]])]
+        else:
+            continue
+        if len(split) <= 2 * MOST_SUMS:
+            found[op.outputs[0]] = split
+    return parts(total)
+
+
+def _apply(name: str, *arguments: Numeric) -> Numeric:
+    return {"neg": jnp.negative, "mul": jnp.multiply, "div": jnp.divide}[name](*arguments)

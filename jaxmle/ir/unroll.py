@@ -1,0 +1,319 @@
+"""Write short axes out, so that only elementwise operations on whole rows are left.
+
+`(height * exp(-z**2)).sum(axis=1)` over three peaks becomes the sum of three terms, and `X @ b`
+that of a few columns. XLA fuses those into one loop, which it does not do across a short axis.
+
+An *element* of a variable has a fixed position on some axes, and runs along the rows on the
+others. Each rule says which elements of its arguments an operation needs for one of its result.
+An operation without a rule is left as it is, and its result is indexed.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmle.ir.elementwise import on_shape
+from jaxmle.ir.operations import CHEAP, is_repeatable
+from jaxmle.ir.program import Op, Program, Shape
+from jaxmle.solver.arrays import Numeric
+
+LONGEST = 12  # of an axis that is written out
+
+
+class Along(NamedTuple):
+    """In an index, stands for the positions on one axis of the rows, plus an offset."""
+
+    axis: int
+    offset: int = 0
+
+
+Index = tuple[int | Along, ...]
+Element = tuple[int, Index]  # of the variable with this number
+Recipe = tuple[Callable[..., Numeric], list[Element]]
+
+
+class Unrolled:
+    """A function from the `leaves`, which are variables of the program, to the `wanted` elements.
+
+    Each result is a scalar or has the shape of the `rows`, on one axis if they are to be `flat`.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        wanted: Sequence[Element],
+        rows: Shape,
+        flat: bool,
+        longest: int,
+    ) -> None:
+        self.program, self.rows, self.longest = program, rows, longest
+        self.shape = (math.prod(rows),) if flat else rows
+        self.wanted = [self._element(*element) for element in wanted]
+        self.recipes: dict[Element, Recipe] = {}
+        missing = collections.defaultdict[int, dict[Index, None]](dict)
+        for variable, index in self.wanted:
+            missing[variable][index] = None
+        for op in reversed(program.ops):
+            for output in (v for v in op.outputs if v in missing):
+                for index in list(missing[output]):
+                    if recipe := self._recipe(op, output, index):
+                        sources = [self._element(*source) for source in recipe[1]]
+                        self.recipes[output, index] = recipe[0], sources
+                        del missing[output][index]
+                        for variable, place in sources:
+                            missing[variable][place] = None
+        self.picked = [(v, index) for v, indices in missing.items() for index in indices]
+        self.leaves = sorted({v for v, _ in self.picked} - program.literals.keys())
+
+    def __call__(self, *leaves: Numeric) -> list[Numeric]:
+        arrays = self.program.literals | dict(zip(self.leaves, leaves, strict=True))
+        found = {(v, index): self._pick(arrays[v], index) for v, index in self.picked}
+        for element, (function, sources) in reversed(self.recipes.items()):
+            found[element] = function(*(found[source] for source in sources))
+        return [found[element] for element in self.wanted]
+
+    def _element(self, variable: int, index: Index) -> Element:
+        """An axis of length one is broadcast, so every position on it is the first."""
+        pairs = zip(index, self.program.shape(variable), strict=False)
+        return variable, tuple(0 if length == 1 else place for place, length in pairs)
+
+    def _pick(self, array: Numeric, index: Index) -> Numeric:
+        axes = [place.axis for place in index if isinstance(place, Along)]
+        if not axes and isinstance(array, np.ndarray):
+            return array[(*index, ...)]
+        starts = [place.offset if isinstance(place, Along) else place for place in index]
+        sizes = [self.rows[place.axis] if isinstance(place, Along) else 1 for place in index]
+        if tuple(sizes) != array.shape:
+            array = lax.slice(array, starts, np.add(starts, sizes).tolist())
+        array = lax.squeeze(array, [i for i, place in enumerate(index) if isinstance(place, int)])
+        if not axes:
+            return array
+        array = lax.transpose(array, np.argsort(axes).tolist())
+        return lax.reshape(lax.broadcast_in_dim(array, self.rows, sorted(axes)), self.shape)
+
+    def _recipe(self, op: Op, output: int, index: Index) -> Recipe | None:
+        if op.name in _RULES:
+            shapes = [self.program.shape(v) for v in op.inputs]
+            result = self.program.shape(output)
+            return _RULES[op.name](_Request(op, shapes, result, output, index, self.longest))
+        if not is_repeatable(op):
+            return None
+        # A costly function of one coordinate of an image is not repeated for every pixel.
+        count = sum(isinstance(place, Along) for place in index)
+        is_partial = 0 < count < sum(length > 1 for length in self.rows)
+        if is_partial and op.name not in CHEAP and op.name != "div":
+            return None
+
+        def apply(*arguments: Numeric) -> Numeric:
+            if op.name == "select_n" and isinstance(arguments[0], np.ndarray):
+                return arguments[1 + int(arguments[0])]
+            shape = self.shape if any(map(np.ndim, arguments)) else ()
+            return on_shape(op, self.program.shapes(op.inputs), shape, True)(*arguments)[0]
+
+        return apply, [(v, index) for v in op.inputs]
+
+
+class _Request(NamedTuple):
+    """For the element at `index` of the `output` of an operation."""
+
+    op: Op
+    shapes: list[Shape]  # of its arguments
+    result: Shape
+    output: int
+    index: Index
+    longest: int
+
+    def moved(self, index: Sequence[int | Along], argument: int = 0) -> Recipe:
+        """The element is one of an argument's."""
+        return (lambda element: element), [(self.op.inputs[argument], tuple(index))]
+
+    def positions(self, axes: Sequence[int]) -> list[tuple[int, ...]]:
+        """All those on some axes of the first argument; none if they are too many."""
+        lengths = [self.shapes[0][axis] for axis in axes]
+        return list(np.ndindex(*lengths)) if math.prod(lengths) <= self.longest else []
+
+
+def _merged(rank: int, given: dict[int, int | Along], rest: Iterator[int | Along]) -> Index:
+    """An index with the `given` places on their axes, and the `rest` in order on the others."""
+    return tuple(given[axis] if axis in given else next(rest) for axis in range(rank))
+
+
+def _inserted(index: Index, axes: Sequence[int], places: Sequence[int]) -> Index:
+    return _merged(len(index) + len(axes), dict(zip(axes, places, strict=True)), iter(index))
+
+
+def _replaced(index: Index, axis: int, place: int | Along) -> Index:
+    return (*index[:axis], place, *index[axis + 1 :])
+
+
+def _shifted(place: int | Along, by: int) -> int | Along:
+    return Along(place.axis, place.offset + by) if isinstance(place, Along) else place + by
+
+
+def _broadcast(r: _Request) -> Recipe:
+    return r.moved([r.index[axis] for axis in r.op.params["broadcast_dimensions"]])
+
+
+def _transpose(r: _Request) -> Recipe:
+    return r.moved([r.index[axis] for axis in np.argsort(r.op.params["permutation"])])
+
+
+def _reshape(r: _Request) -> Recipe | None:
+    """The axes of the rows must come through whole."""
+    source, kept = r.shapes[0], dict[int, int | Along]()
+    starts = {(math.prod(source[:i]), length): i for i, length in enumerate(source)}
+    position = 0
+    for axis, (place, length) in enumerate(zip(r.index, r.result, strict=True)):
+        if isinstance(place, int):
+            position = position * length + place
+        elif (same := starts.get((math.prod(r.result[:axis]), length))) is not None:
+            kept[same] = place
+        else:
+            return None
+    if r.op.params.get("dimensions") is not None and r.op.name == "reshape":
+        return None
+    rest = np.unravel_index(position, [n for i, n in enumerate(source) if i not in kept])
+    return r.moved(_merged(len(source), kept, map(int, rest)))
+
+
+def _slice(r: _Request) -> Recipe | None:
+    strides = r.op.params["strides"] or [1] * len(r.index)
+    index = []
+    for place, start, stride in zip(r.index, r.op.params["start_indices"], strides, strict=True):
+        if isinstance(place, Along) and stride != 1:
+            return None
+        index.append(_shifted(place * stride if isinstance(place, int) else place, start))
+    return r.moved(index)
+
+
+def _split(r: _Request) -> Recipe:
+    axis, before = r.op.params["axis"], r.op.params["sizes"][: r.op.outputs.index(r.output)]
+    return r.moved(_replaced(r.index, axis, _shifted(r.index[axis], int(sum(before)))))
+
+
+def _unstack(r: _Request) -> Recipe:
+    return r.moved(_inserted(r.index, [r.op.params["axis"]], [r.op.outputs.index(r.output)]))
+
+
+def _stack(r: _Request) -> Recipe | None:
+    axis = r.op.params["axis"]
+    place = r.index[axis]
+    return r.moved(r.index[:axis] + r.index[axis + 1 :], place) if isinstance(place, int) else None
+
+
+def _concatenate(r: _Request) -> Recipe | None:
+    axis = r.op.params["dimension"]
+    if not isinstance(place := r.index[axis], int):
+        return None
+    starts = np.cumsum([0, *(shape[axis] for shape in r.shapes)])
+    argument = int(np.searchsorted(starts, place, side="right")) - 1
+    return r.moved(_replaced(r.index, axis, place - int(starts[argument])), argument)
+
+
+def _reverse(r: _Request) -> Recipe | None:
+    index = r.index
+    for axis in r.op.params["dimensions"]:
+        if not isinstance(place := index[axis], int):
+            return None
+        index = _replaced(index, axis, r.result[axis] - 1 - place)
+    return r.moved(index)
+
+
+def _iota(r: _Request) -> Recipe | None:
+    place = r.index[r.op.params["dimension"]]
+    is_number = isinstance(place, int)
+    return ((lambda: np.asarray(place, r.op.params["dtype"])), []) if is_number else None
+
+
+def _folded(combine: Callable[[Numeric, Numeric], Numeric], *elements: Numeric) -> Numeric:
+    return functools.reduce(combine, elements)
+
+
+def _reduce(combine: Callable[[Numeric, Numeric], Numeric], r: _Request) -> Recipe | None:
+    axes = r.op.params["axes"]
+    sources = [(r.op.inputs[0], _inserted(r.index, axes, at)) for at in r.positions(axes)]
+    return (functools.partial(_folded, combine), sources) if sources else None
+
+
+def _cumsum(r: _Request) -> Recipe | None:
+    axis = r.op.params["axis"]
+    if not isinstance(place := r.index[axis], int) or not r.positions([axis]):
+        return None
+    places = range(place, r.result[axis]) if r.op.params["reverse"] else range(place + 1)
+    sources = [(r.op.inputs[0], _replaced(r.index, axis, i)) for i in places]
+    return functools.partial(_folded, lax.add), sources
+
+
+def _product(r: _Request) -> Recipe | None:
+    summed, paired = r.op.params["dimension_numbers"]
+    sources: list[Element] = []
+    for position in r.positions(summed[0]):
+        free = iter(r.index[len(paired[0]) :])
+        for side, shape in enumerate(r.shapes):
+            given = dict(zip([*summed[side], *paired[side]], [*position, *r.index], strict=False))
+            sources.append((r.op.inputs[side], _merged(len(shape), given, free)))
+
+    def add_products(*factors: Numeric) -> Numeric:
+        total = _folded(lax.add, *map(jnp.multiply, factors[::2], factors[1::2]))
+        return total.astype(r.op.params["preferred_element_type"] or total.dtype)
+
+    return (add_products, sources) if sources else None
+
+
+def _gather(r: _Request) -> Recipe | None:
+    """A look-up in a short table is a choice among its entries."""
+    params, (table, labels) = r.op.params, r.shapes
+    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+    if len(numbers.start_index_map) != 1 or numbers.collapsed_slice_dims != numbers.start_index_map:
+        return None
+    (axis,), batching = numbers.start_index_map, numbers.operand_batching_dims
+    if any(size != table[i] for i, size in enumerate(sizes) if i != axis and i not in batching):
+        return None
+    outer = [place for i, place in enumerate(r.index) if i not in numbers.offset_dims]
+    given = {
+        a: outer[b] for a, b in zip(batching, numbers.start_indices_batching_dims, strict=True)
+    }
+    inner = [r.index[i] for i in numbers.offset_dims]
+    entries = [
+        (r.op.inputs[0], _merged(len(table), given | {axis: position}, iter(inner)))
+        for (position,) in r.positions([axis])
+    ]
+
+    def choose(label: Numeric, *options: Numeric) -> Numeric:
+        chosen = options[0]
+        for position, option in enumerate(options[1:], 1):
+            chosen = jnp.where(label >= position, option, chosen)
+        if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            return jnp.where((label < 0) | (label >= len(options)), params["fill_value"], chosen)
+        return chosen
+
+    is_plain = entries and len(outer) == len(labels) - 1
+    return (choose, [(r.op.inputs[1], (*outer, 0)), *entries]) if is_plain else None
+
+
+_COMBINERS = {
+    "sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min, "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+}  # fmt: skip
+_RULES: dict[str, Callable[[_Request], Recipe | None]] = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _concatenate,
+    "cumsum": _cumsum,
+    "dot_general": _product,
+    "gather": _gather,
+    "iota": _iota,
+    "reshape": _reshape,
+    "rev": _reverse,
+    "slice": _slice,
+    "split": _split,
+    "squeeze": _reshape,
+    "stack": _stack,
+    "transpose": _transpose,
+    "unstack": _unstack,
+} | {f"reduce_{kind}": functools.partial(_reduce, op) for kind, op in _COMBINERS.items()}
