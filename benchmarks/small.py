@@ -60,12 +60,12 @@ def run() -> Iterator[Row]:
     def their_fit(n: np.ndarray) -> Any:
         return peers.minuit(lambda p: cost(p, n), best)
 
-    stream = itertools.cycle(samples)
-    ours, refit = warm(lambda: fit.refit({"n": next(stream)}), loops=500)
+    stream, at_best = itertools.cycle(samples), dict(zip(START, best.tolist(), strict=True))
+    ours, refit = warm(lambda: fit.refit({"n": next(stream)}, start=at_best), loops=500)
     stream = itertools.cycle(samples)
     theirs, minuit = warm(lambda: their_fit(next(stream)), loops=500)
     agree(flat(refit.values), minuit.values, errors, 0.05)
-    yield Row("CCN `refit`", ours, PEER, theirs)
+    yield Row("CCN `refit`, given `data` and `start`", ours, PEER, theirs)
     yield Row("CCN `fit`, repeated", warm(lambda: jm.fit(ccn, CCN_DATA, START), loops=50)[0])
     yield Row("CCN first `fit`, compiling", in_new_process("ours"), PEER, in_new_process("theirs"))
 
@@ -74,3 +74,5 @@ def run() -> Iterator[Row]:
     theirs, (_, _, grid) = warm(lambda: minuit.contour("x0", "x1", size=200, bound=limits))
     agree(contour.delta_w, minuit.fval - grid.T, 1, 1e-3)
     yield Row("CCN 200×200 grid", ours, "`Minuit.contour` on Numba", theirs)
+    ours, _ = warm(lambda: fit.contour("C", "k", size=200), loops=10)
+    yield Row("The same, finding its own range", ours, "`Minuit.contour` on Numba", theirs)

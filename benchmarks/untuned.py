@@ -10,7 +10,7 @@ from jax.scipy.stats import norm
 import jaxmle as jm
 from benchmarks import peers
 from benchmarks.timing import Row, agree, warm
-from jaxmle.distributions import Normal
+from jaxmle.distributions import Normal, Poisson
 
 NOISE = 0.02
 
@@ -56,7 +56,13 @@ def race(
 ) -> Row:
     rng, x = np.random.default_rng(0), np.linspace(0, 1, points)
     ys = rng.normal(curve(x, np.array(truth)), NOISE, (count, points))
-    starts = truth * rng.uniform(0.98, 1.02, (count, len(truth)))
+    # Guesses are off by up to a fifth, and the place of a line by up to half its width.
+    misses = 0.2 * np.array(truth, float)
+    if curve is lines:
+        misses[3::3] = np.array(truth[4::3]) / 2
+    if curve is damped_wave:
+        misses[2] = 1  # a sixth of a turn over the whole range
+    starts = truth + misses * rng.uniform(-1, 1, (count, len(truth)))
 
     def model(x: Any, y: Any, p: Any) -> Any:
         return (
@@ -87,5 +93,28 @@ def race(
     )
 
 
+def convolution(points: int, size: int, count: int = 500) -> Row:
+    """One batch of decays seen through a response, by `jnp.convolve` and by an FFT."""
+    t, response = np.arange(points) / points, np.hanning(size) / np.hanning(size).sum()
+    y = np.random.default_rng(0).poisson(
+        5 + np.convolve(200 * np.exp(-4 * t), response)[:points], (count, points)
+    )
+
+    def by_fft(a: Any, b: Any) -> Any:
+        return jnp.fft.irfft(jnp.fft.rfft(a, 2 * points) * jnp.fft.rfft(b, 2 * points))
+
+    def timed(convolve: Callable[..., Any]) -> tuple[float, jm.Fit]:
+        def model(y: Any, p: Any) -> Any:
+            mean = p[2] + convolve(p[0] * jnp.exp(-p[1] * t), response)[:points]
+            return jm.observe(y, Poisson(mean))
+
+        return warm(lambda: jm.fit_batch(model, {"y": jm.each(y)}, {"p": np.array([150, 3, 8])}), 3)
+
+    (ours, fits), (theirs, others) = timed(jnp.convolve), timed(by_fft)
+    agree(fits.values["p"], others.values["p"], fits.errors["p"], 0.01)
+    return Row(f"`jnp.convolve`: {count} fits, {points:,} by {size} points", ours, "an FFT", theirs)
+
+
 def run() -> Iterator[Row]:
-    return (race(name, *model) for name, model in MODELS.items())
+    yield from (race(name, *model) for name, model in MODELS.items())
+    yield from (convolution(256, 41), convolution(1024, 1024))

@@ -27,7 +27,7 @@ class Blocks:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.dtype = problem, problem.settings.dtype
         self.devices, self.shared = problem.settings.devices, problem.inputs
-        self.on_cpu = placement.is_cpu(self.devices)
+        self.on_cpu = problem.executables.on_cpu
         if self.devices or not self.on_cpu:
             with precision.scope(self.dtype):
                 self.shared = placement.shared(

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmle.engine import precision
+from jaxmle.engine import placement, precision
 from jaxmle.engine.arguments import Arguments, arguments_of
 from jaxmle.engine.compile import executables_for
 from jaxmle.engine.problem import Problem, Settings
@@ -95,7 +95,11 @@ def assemble(arguments: Arguments, bounds: BoundsByLabel, earlier: Problem | Non
         constants = [
             c if isinstance(c, jax.Array) else owned(np.asarray(c), c.dtype) for c in closed_over
         ]
-    executables = executables_for(traced, free, settings.devices, settings.batch)
+    arrays = [entry.value for entry in entries] + constants
+    keep_on_cpu = not precision.under_transform() and placement.belongs_on_cpu(
+        arrays, settings.dtype
+    )
+    executables = executables_for(traced, free, settings.devices, settings.batch, keep_on_cpu)
     likelihood = executables.likelihood
     checks.check_covariance(likelihood, settings.covariance)
     layout = likelihood.layout

@@ -10,7 +10,7 @@ import collections
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -25,7 +25,7 @@ from jaxmle.ir.program import Values
 from jaxmle.model import checks
 from jaxmle.model.likelihood import Likelihood
 from jaxmle.model.tracing import TracedModel
-from jaxmle.objective.plan import Plan
+from jaxmle.objective.plan import Level, Plan
 from jaxmle.solver.arrays import Numeric, lenient_promotion
 
 Free = tuple[Sequence[int], ...]  # for each parameter array, the flat positions that are fitted
@@ -65,6 +65,12 @@ REORDERED: Options = WIDE | {
 }
 
 
+class Placed(NamedTuple):
+    devices: Devices
+    on_cpu: bool
+    for_one_cpu: bool  # whether all the rows of a fit are on one CPU
+
+
 class RecentlyUsed(collections.OrderedDict[Key, Value]):
     """A dict that forgets the entry that has gone unused for longest."""
 
@@ -83,11 +89,10 @@ class RecentlyUsed(collections.OrderedDict[Key, Value]):
 class Executables:
     """The compiled programs of one likelihood, each made on first use, and how much it has run."""
 
-    def __init__(
-        self, likelihood: Likelihood, devices: Devices, for_one_cpu: bool, variants: "Variants"
-    ) -> None:
+    def __init__(self, likelihood: Likelihood, placed: Placed, variants: "Variants") -> None:
         checks.check_shapes(likelihood)
-        self.likelihood, self.devices, self.for_one_cpu = likelihood, devices, for_one_cpu
+        self.likelihood = likelihood
+        self.devices, self.on_cpu, self.for_one_cpu = placed
         self.variants = variants  # the same traced model, with other parameters free
         self.verified: bool | None = None  # whether the rewritten program equals plain JAX
         self.padding_verified: bool | None = None  # whether this equals the unpadded model
@@ -118,7 +123,8 @@ class Executables:
     def rewritten(self) -> Plan:
         is_double = all(slot.dtype != np.float32 for slot in self.likelihood.traced.slots)
         with lenient_promotion(), jax.enable_x64(is_double):
-            return Plan(self.likelihood, "blocks" if self.for_one_cpu else "jets")
+            level: Level = "jets" if self.on_cpu else "accelerator"
+            return Plan(self.likelihood, "blocks" if self.for_one_cpu else level)
 
     @property
     def fastest(self) -> Plan:
@@ -143,7 +149,7 @@ class Executables:
 
     def width(self, dtype: np.dtype, jets: bool, derivatives: bool = True) -> int:
         """The most lanes that one device should run at once."""
-        likelihood, on_cpu = self.likelihood, placement.is_cpu(self.devices)
+        likelihood, on_cpu = self.likelihood, self.on_cpu
         # On a CPU, XLA's convolution across many lanes does their square of work, and can crash.
         if on_cpu and likelihood.convolves:
             return 1
@@ -203,23 +209,28 @@ class Executables:
 
     def _jit(self, function: Callable[..., Value], options: Options) -> Callable[..., Value]:
         jit = functools.partial(jax.jit, lenient_promotion()(function), compiler_options=options)
-        if not self.devices:
-            return jit()
-        return jit(out_shardings=NamedSharding(placement.mesh(self.devices), WHOLE))
+        if self.devices:
+            return jit(out_shardings=NamedSharding(placement.mesh(self.devices), WHOLE))
+        if self.on_cpu and jax.default_backend() != "cpu":
+            return jit(out_shardings=NamedSharding(placement.mesh(jax.devices("cpu")[:1]), WHOLE))
+        return jit()
 
 
 Variants = RecentlyUsed[Free, Executables]
 _models = RecentlyUsed["_Key", Variants](CACHED_MODELS)
 
 
-def executables_for(traced: TracedModel, free: Free, devices: Devices, batch: bool) -> Executables:
+def executables_for(
+    traced: TracedModel, free: Free, devices: Devices, batch: bool, keep_on_cpu: bool
+) -> Executables:
+    on_cpu = placement.is_cpu(devices) or (keep_on_cpu and devices is None)
     # Blocks of rows would cut across the devices that share the rows of one fit.
-    for_one_cpu = placement.is_cpu(devices) and (batch or devices is None)
-    key = _Key(traced, devices, for_one_cpu)
+    placed = Placed(devices, on_cpu, on_cpu and (batch or devices is None))
+    key = _Key(traced, placed)
     variants = _models.fetch(key, lambda: RecentlyUsed(CACHED_VARIANTS))
 
     def make() -> Executables:
-        found = Executables(Likelihood(traced, free), devices, for_one_cpu, variants)
+        found = Executables(Likelihood(traced, free), placed, variants)
         if not variants:
             others = (other.traced for other in list(_models) if other.traced.slots != traced.slots)
             found.may_pad = any(other.outline == traced.outline for other in others)

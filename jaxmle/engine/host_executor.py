@@ -2,12 +2,13 @@
 
 import functools
 import os
+from collections.abc import Callable
 
 import numpy as np
 
 from jaxmle.engine import compile as policy
-from jaxmle.engine import evaluate, kernels, precision
-from jaxmle.engine.blocks import Blocks, as_slice, padded
+from jaxmle.engine import evaluate, kernels, large_fit, precision
+from jaxmle.engine.blocks import CORES, Blocks, as_slice, padded
 from jaxmle.engine.executor import Executor, shared_rows
 from jaxmle.engine.kernels import Ascents, Inputs, Kernel
 from jaxmle.engine.problem import Problem
@@ -16,6 +17,7 @@ from jaxmle.ir.derivatives import lower_triangle
 from jaxmle.ir.program import Values
 from jaxmle.model.checks import has_invalid_values
 from jaxmle.objective import verification
+from jaxmle.objective.objective import SHARE
 from jaxmle.objective.plan import INVALID, Plan
 from jaxmle.solver.arrays import Numeric, take
 from jaxmle.solver.ascent import DEFERRED, RUNNING
@@ -37,6 +39,7 @@ QUICK_STEPS = 64  # for the first ascent in a batch; most fits need under ten
 USUAL_STEPS = 8  # for estimates of time
 FEW = 8  # lanes of one set of data, which run one after another and not as a block
 NARROW = 16  # lanes of a block of doubtful fits, or of a block whose steps the host takes
+GPU_WIDTHS = (2**8, 2**14)  # beside the widest; each takes a compilation of its own
 FEW_VALUES = 256  # lanes of a block that needs no derivatives, unless there are very many
 DEFERRABLE = 32  # one lane in so many may be left for later if it holds up a step
 # A fused loop cannot be interrupted, so it gets only the steps that it can take in this time. If
@@ -61,7 +64,8 @@ class HostExecutor(Executor):
         self.narrow = narrow
         # What counts is the time before this call: a call that is under way is not held up.
         self.seconds_before = dict(self.executables.host_seconds)
-        self.known: dict[Plan, Values] = {}
+        self.known: dict[tuple[Plan, int], Values] = {}
+        self.thinning = 1  # while it is above 1, ascents see only a sample of the rows
 
     def for_examination(self) -> "HostExecutor":
         if self.problem.fits is None or self.narrow:
@@ -72,6 +76,8 @@ class HostExecutor(Executor):
         plan, width = self._plan_and_width(kernel, len(fits))
         program = self.executables.kernel(kernel, plan, self.problem.per_fit, width)
         known = self._prepared(plan) if kernel is kernels.expand else {}
+        if SHARE in known and len(fits) == width == 1:
+            return self._on_all_cores(program, known, requests)
         if kernel is kernels.along_pair and self._is_valid:
             known = {INVALID: None}  # which leaves the check out of the program
         answers = np.empty((len(fits), kernels.lengths(kernel, self.size)[1]), self.dtype)
@@ -86,6 +92,20 @@ class HostExecutor(Executor):
         threaded = seconds > THREAD_SECONDS and kernel is not kernels.along_pair
         self.blocks.run(work, len(fits), width, threaded)
         return answers
+
+    def _on_all_cores(
+        self, program: Callable[..., Numeric], known: Values, request: np.ndarray
+    ) -> np.ndarray:
+        """Each thread sums its share of the rows."""
+        threads = CORES if self.thinning == 1 else 1
+        sums = [request] * threads
+
+        def work(some: slice) -> None:
+            share = {SHARE: np.array([some.start, threads, self.thinning], np.int32)}
+            sums[some.start] = np.asarray(program(self.blocks.shared, known | share, request))
+
+        self.blocks.run(work, threads, 1)
+        return np.sum(sums, axis=0)
 
     def run_ascents(self, fits: np.ndarray, ascents: Ascents) -> np.ndarray:
         if self.problem.fits is None or self.narrow:
@@ -196,6 +216,19 @@ class HostExecutor(Executor):
         return rows if executables.verified is not False else self._ascents(fits, ascents)
 
     def _with_fastest(self, fits: np.ndarray, ascents: Ascents, width: int) -> np.ndarray:
+        thinning = large_fit.thinning_of(self.executables.fastest)
+        if thinning == 1 or self.problem.fits is not None or len(fits) > 1:
+            return self._fused_or_on_host(fits, ascents, width)
+
+        def ascend(ascents: Ascents, thinning: int) -> np.ndarray:
+            self.thinning, seconds = thinning, self.executables.seconds(jets=True)
+            # The few steps on all the rows gain more from threads than from a fused loop.
+            is_slow = thinning == 1 and CORES > 1 and seconds > policy.STEP_SECONDS
+            return self._fused_or_on_host(fits, ascents, 0 if is_slow else width)
+
+        return large_fit.by_way_of_sample(ascend, ascents, thinning)
+
+    def _fused_or_on_host(self, fits: np.ndarray, ascents: Ascents, width: int) -> np.ndarray:
         plan = self.executables.fastest
         lanes = width // len(self.blocks.devices or [None]) or 1
         steps = FUSED_SECONDS // (lanes * self.executables.seconds(plan.jets) + 1e-9)
@@ -217,13 +250,16 @@ class HostExecutor(Executor):
         """Blocks do not wait for their slowest lanes. Those are run again, together."""
         program = self.executables.kernel(kernels.ascend, plan, self.problem.per_fit, width)
         is_brief = width == 1 and self.executables.seconds(plan.jets) < policy.STEP_SECONDS / 100
-
+        known = self._prepared(plan) if large_fit.thinning_of(plan) > 1 else {}
+        is_brief &= not known
         if is_brief and self.problem.fits is None and self.executables.verified:
             self.executables.small_loop = program
         rows = np.empty((len(fits), row_length(self.size)), self.dtype)
 
+        narrowest = width if self.blocks.on_cpu else self._fused_width(1)
+
         def run(lanes: np.ndarray, deferrable: int) -> None:
-            stragglers = len(lanes) > width
+            stragglers = min(len(lanes) / width, 1) if len(lanes) > narrowest else 0
 
             def work(some: slice) -> None:
                 place = as_slice(lanes[some])
@@ -232,7 +268,7 @@ class HostExecutor(Executor):
                     block = padded(block, width, self.dtype)
                     block[count:, 0] = np.nan  # a start of NaN ends a spare lane at once
                 found = program(
-                    self.blocks.inputs(fits[place], width), {}, self.blocks.spread(block)
+                    self.blocks.inputs(fits[place], width), known, self.blocks.spread(block)
                 )
                 rows[place] = _fetched(found, is_brief)[:count]
                 self.progress.block(count)
@@ -241,10 +277,16 @@ class HostExecutor(Executor):
             if stragglers and width > 1:
                 # Those that are merely slow go apart from those that need many dampings.
                 statuses = rows[as_slice(lanes), STATUS]
-                run(lanes[statuses == RUNNING], 0)
-                run(lanes[statuses == DEFERRED], 0)
+                for slow in (lanes[statuses == RUNNING], lanes[statuses == DEFERRED]):
+                    if self.blocks.on_cpu or (narrower := self._fused_width(len(slow))) >= width:
+                        run(slow, 0)
+                    elif len(slow):
+                        rows[slow] = self._fused(fits[slow], take(ascents, slow), plan, narrower)
 
-        run(np.arange(len(fits)), width // DEFERRABLE if len(fits) > width else 0)
+        run(
+            np.arange(len(fits)),
+            min(len(fits), width) // DEFERRABLE if len(fits) > narrowest else 0,
+        )
         return rows
 
     def _fused_width(self, count: int) -> int:
@@ -253,6 +295,8 @@ class HostExecutor(Executor):
         width = self.executables.width(self.dtype, self.likelihood.suits_jets)
         if self.narrow:
             return min(width, NARROW if self.blocks.on_cpu else NARROW**2)
+        if not self.blocks.on_cpu:
+            width = min([width, *(some for some in GPU_WIDTHS if some >= count)])
         return width * len(self.blocks.devices or [None])
 
     def _plan_and_width(self, kernel: Kernel, count: int) -> tuple[Plan, int]:
@@ -280,12 +324,20 @@ class HostExecutor(Executor):
 
     def _prepared(self, plan: Plan) -> Values:
         """For one set of data, what does not depend on the parameters is computed once."""
-        if self.problem.fits is not None or not plan.kept:
+        if self.problem.fits is not None:
             return {}
-        if plan not in self.known:
+        if (plan, 0) not in self.known:
             with precision.scope(self.dtype):
-                self.known[plan] = self.executables.program(_prepare, plan)(self.blocks.shared)
-        return self.known[plan]
+                prepare = self.executables.program(_prepare, plan)
+                self.known[plan, 0] = prepare(self.blocks.shared) if plan.kept else {}
+        if large_fit.thinning_of(plan) == 1:
+            return self.known[plan, 0]
+        if (key := (plan, self.thinning)) not in self.known:
+            arrays = dict(zip(plan.program.inputs, self.blocks.shared, strict=True))
+            rows = large_fit.rows_for_blocks(plan, arrays | self.known[plan, 0], self.thinning)
+            whole = {SHARE: np.array([0, 1, self.thinning], np.int32)}
+            self.known[key] = self.known[plan, 0] | rows | whole
+        return self.known[key]
 
 
 def ascend_small(problem: Problem, options: SolverOptions) -> Solution | None:

@@ -156,8 +156,11 @@ class Ascents(NamedTuple):
     options: Numeric  # the first `ASCENT_OPTIONS` of `SolverOptions`
     unit: Numeric  # a column that W is divided by
 
-    def rows(self, stragglers: bool = False, deferrable: int = 0) -> Numeric:
-        """The two arguments let a block leave its slowest lanes unfinished."""
+    def rows(self, stragglers: float = 0, deferrable: int = 0) -> Numeric:
+        """The two arguments let a block leave its slowest lanes unfinished.
+
+        `stragglers` is the share of its lanes that are in use, or zero to have it finish them all.
+        """
         xp = array_module(*self)
         policy = _policy(len(self.x0), stragglers, deferrable, self.x0.dtype)
         return xp.concatenate([*self, policy], axis=1)
@@ -177,7 +180,7 @@ class Ascents(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def _policy(count: int, stragglers: bool, deferrable: int, dtype: np.dtype) -> np.ndarray:
+def _policy(count: int, stragglers: float, deferrable: int, dtype: np.dtype) -> np.ndarray:
     return np.full((count, 2), (stragglers, deferrable), dtype)
 
 

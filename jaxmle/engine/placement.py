@@ -12,6 +12,7 @@ Devices = tuple[Any, ...] | None
 
 SPLIT, WHOLE = PartitionSpec("devices"), PartitionSpec()
 FEWEST_SPLIT = 16  # rows for each device; shorter arrays are copied to all
+FEWEST_ACCELERATED = 2**18  # numbers in a problem; fewer take less time than launching kernels
 
 
 def read_devices(devices: Any) -> Devices:
@@ -31,6 +32,19 @@ def read_devices(devices: Any) -> Devices:
 def is_cpu(devices: Devices) -> bool:
     chosen = devices[0] if devices else jax.default_device.value or jax.default_backend()
     return getattr(chosen, "platform", chosen) == "cpu"
+
+
+def belongs_on_cpu(arrays: Sequence[Any], dtype: np.dtype) -> bool:
+    """Whether a problem should run on the CPU although JAX would choose an accelerator.
+
+    A device that the user has chosen, for the arrays or as the default, is respected.
+    """
+    if jax.default_backend() == "cpu" or jax.default_device.value is not None:
+        return False
+    if any(isinstance(array, jax.Array) and array.committed for array in arrays):
+        return False
+    lacks_precision = dtype == np.float64 and jax.default_backend() != "gpu"
+    return lacks_precision or sum(map(np.size, arrays)) < FEWEST_ACCELERATED
 
 
 def mesh(devices: Sequence[Any]) -> Mesh:
@@ -69,6 +83,4 @@ def shared(
         long = np.ndim(array) > 0 and len(array) >= FEWEST_SPLIT * len(devices)
         return spread(array, devices, by_rows and long)
 
-    if devices is None and is_cpu(None):
-        return tuple(inputs)
     return tuple(a if own else place(a) for a, own in zip(inputs, per_fit, strict=True))

@@ -1,11 +1,14 @@
 """Float64 for plain calls, with no lasting change to JAX; the caller's own under a transform."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+
+from jaxmle.solver.arrays import full_products
 
 with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
@@ -28,4 +31,10 @@ def working_dtype(requested: Any = None) -> np.dtype:
 
 def scope(dtype: np.dtype) -> contextlib.AbstractContextManager[Any]:
     """Compute in `dtype` on this thread."""
-    return jax.enable_x64(dtype == np.float64)
+    return jax.enable_x64(True) if dtype == np.float64 else _single_precision()
+
+
+@contextlib.contextmanager
+def _single_precision() -> Iterator[None]:
+    with jax.enable_x64(False), full_products():
+        yield

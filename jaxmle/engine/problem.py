@@ -71,7 +71,7 @@ class Problem(NamedTuple):
     def on_one_device(self) -> "Problem":
         if self.settings.devices is None:
             return self
-        executables = executables_for(self.likelihood.traced, self.layout.free, None, True)
+        executables = executables_for(self.likelihood.traced, self.layout.free, None, True, False)
         inputs = tuple(a if a is None else np.asarray(a) for a in self.inputs)
         settings = self.settings._replace(devices=None)
         return self._replace(settings=settings, executables=executables, inputs=inputs)

@@ -19,8 +19,8 @@ from jaxmle.solver.arrays import Numeric
 
 
 class Parts(NamedTuple):
-    real: Numeric | None
-    imag: Numeric | None = None
+    real: Numeric
+    imag: Numeric = None
 
 
 def in_real_arithmetic(program: Program) -> Program:
@@ -72,9 +72,7 @@ def in_real_arithmetic(program: Program) -> Program:
             builder.append(op)  # for whatever needs it whole
             split[output] = applied(rule, inputs, output)
         else:
-            real = applied(rule, inputs, output).real
-            assert real is not None
-            builder.alias(real, output)
+            builder.alias(applied(rule, inputs, output).real, output)
     return builder.program
 
 
@@ -100,7 +98,7 @@ def _rule(program: Program, op: Op) -> Callable[..., Parts] | None:
 def _each_part(op: Op, program: Program, *arguments: Parts) -> Parts:
     """Real arguments, such as an index or a condition, serve both parts."""
 
-    def of(side: int) -> Numeric | None:
+    def of(side: int) -> Numeric:
         arrays, is_zero = [], True
         for parts, kind in zip(arguments, program.shapes(op.inputs), strict=True):
             part = parts[side if kind.dtype.kind == "c" else 0]
@@ -113,15 +111,15 @@ def _each_part(op: Op, program: Program, *arguments: Parts) -> Parts:
     return Parts(of(0), of(1))
 
 
-def _plus(a: Numeric | None, b: Numeric | None) -> Numeric | None:
+def _plus(a: Numeric, b: Numeric) -> Numeric:
     return b if a is None else a if b is None else a + b
 
 
-def _times(a: Numeric | None, b: Numeric | None) -> Numeric | None:
+def _times(a: Numeric, b: Numeric) -> Numeric:
     return None if a is None or b is None else a * b
 
 
-def _minus(a: Numeric | None) -> Numeric | None:
+def _minus(a: Numeric) -> Numeric:
     return None if a is None else -a
 
 

@@ -123,7 +123,9 @@ def _batches_to_itself(
     op = Op(primitive, dict(params), (), (), False)
     try:
         with jax.enable_x64():
-            closed = jax.make_jaxpr(jax.vmap(op))(*(jax.ShapeDtypeStruct([2], t) for t in dtypes))
+            closed = jax.make_jaxpr(jax.vmap(op.__call__))(
+                *(jax.ShapeDtypeStruct([2], t) for t in dtypes)
+            )
     except Exception:  # a rule for shapes may raise anything for scalars
         return False
     found = [(eqn.primitive, eqn.params) for eqn in closed.jaxpr.eqns]

@@ -1,6 +1,6 @@
 """Find the sums over rows inside a number such as `sum(log(f)) - n * log(norm)`."""
 
-import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 
@@ -10,8 +10,13 @@ from jaxmle.solver.arrays import Numeric
 FEWEST_ROWS = 32  # a shorter sum is not worth a loop of its own
 MOST_SUMS = 16
 
-# For each operation, the arguments in which it is linear: together, or one at a time.
-_ADDING, _SCALING = {"add", "sub", "neg", "copy"}, {"mul": (0, 1), "div": (0,)}
+_ADDING = {"add", "sub", "neg", "copy"}
+_SCALING = {"mul": (0, 1), "div": (0,)}  # the arguments in which each is linear, one at a time
+_FUNCTIONS: dict[str, Callable[..., Numeric]] = {
+    "neg": jnp.negative,
+    "mul": jnp.multiply,
+    "div": jnp.divide,
+}
 
 
 def summands(builder: Builder, total: int) -> list[int]:
@@ -32,7 +37,7 @@ def summands(builder: Builder, total: int) -> list[int]:
         return found.get(variable, [variable])
 
     def changed(name: str, part: int, *factors: int) -> int:
-        return builder.apply(functools.partial(_apply, name), [part, *factors])[0]
+        return builder.apply(_FUNCTIONS[name], [part, *factors])[0]
 
     for op in program.needed([total]):
         if not op.outputs or op.outputs[0] not in holding or program.shape(op.outputs[0]):
@@ -52,7 +57,3 @@ def summands(builder: Builder, total: int) -> list[int]:
         if len(split) <= 2 * MOST_SUMS:
             found[op.outputs[0]] = split
     return parts(total)
-
-
-def _apply(name: str, *arguments: Numeric) -> Numeric:
-    return {"neg": jnp.negative, "mul": jnp.multiply, "div": jnp.divide}[name](*arguments)

@@ -120,13 +120,13 @@ class Unrolled:
 
 
 class _Request(NamedTuple):
-    """For the element at `index` of the `output` of an operation."""
+    """For the element `at` an index of the `output` of an operation."""
 
     op: Op
     shapes: list[Shape]  # of its arguments
     result: Shape
     output: int
-    index: Index
+    at: Index
     longest: int
 
     def moved(self, index: Sequence[int | Along], argument: int = 0) -> Recipe:
@@ -157,11 +157,11 @@ def _shifted(place: int | Along, by: int) -> int | Along:
 
 
 def _broadcast(r: _Request) -> Recipe:
-    return r.moved([r.index[axis] for axis in r.op.params["broadcast_dimensions"]])
+    return r.moved([r.at[axis] for axis in r.op.params["broadcast_dimensions"]])
 
 
 def _transpose(r: _Request) -> Recipe:
-    return r.moved([r.index[axis] for axis in np.argsort(r.op.params["permutation"])])
+    return r.moved([r.at[axis] for axis in np.argsort(r.op.params["permutation"])])
 
 
 def _reshape(r: _Request) -> Recipe | None:
@@ -169,7 +169,7 @@ def _reshape(r: _Request) -> Recipe | None:
     source, kept = r.shapes[0], dict[int, int | Along]()
     starts = {(math.prod(source[:i]), length): i for i, length in enumerate(source)}
     position = 0
-    for axis, (place, length) in enumerate(zip(r.index, r.result, strict=True)):
+    for axis, (place, length) in enumerate(zip(r.at, r.result, strict=True)):
         if isinstance(place, int):
             position = position * length + place
         elif (same := starts.get((math.prod(r.result[:axis]), length))) is not None:
@@ -183,9 +183,9 @@ def _reshape(r: _Request) -> Recipe | None:
 
 
 def _slice(r: _Request) -> Recipe | None:
-    strides = r.op.params["strides"] or [1] * len(r.index)
+    strides = r.op.params["strides"] or [1] * len(r.at)
     index = []
-    for place, start, stride in zip(r.index, r.op.params["start_indices"], strides, strict=True):
+    for place, start, stride in zip(r.at, r.op.params["start_indices"], strides, strict=True):
         if isinstance(place, Along) and stride != 1:
             return None
         index.append(_shifted(place * stride if isinstance(place, int) else place, start))
@@ -194,30 +194,30 @@ def _slice(r: _Request) -> Recipe | None:
 
 def _split(r: _Request) -> Recipe:
     axis, before = r.op.params["axis"], r.op.params["sizes"][: r.op.outputs.index(r.output)]
-    return r.moved(_replaced(r.index, axis, _shifted(r.index[axis], int(sum(before)))))
+    return r.moved(_replaced(r.at, axis, _shifted(r.at[axis], int(sum(before)))))
 
 
 def _unstack(r: _Request) -> Recipe:
-    return r.moved(_inserted(r.index, [r.op.params["axis"]], [r.op.outputs.index(r.output)]))
+    return r.moved(_inserted(r.at, [r.op.params["axis"]], [r.op.outputs.index(r.output)]))
 
 
 def _stack(r: _Request) -> Recipe | None:
     axis = r.op.params["axis"]
-    place = r.index[axis]
-    return r.moved(r.index[:axis] + r.index[axis + 1 :], place) if isinstance(place, int) else None
+    place = r.at[axis]
+    return r.moved(r.at[:axis] + r.at[axis + 1 :], place) if isinstance(place, int) else None
 
 
 def _concatenate(r: _Request) -> Recipe | None:
     axis = r.op.params["dimension"]
-    if not isinstance(place := r.index[axis], int):
+    if not isinstance(place := r.at[axis], int):
         return None
     starts = np.cumsum([0, *(shape[axis] for shape in r.shapes)])
     argument = int(np.searchsorted(starts, place, side="right")) - 1
-    return r.moved(_replaced(r.index, axis, place - int(starts[argument])), argument)
+    return r.moved(_replaced(r.at, axis, place - int(starts[argument])), argument)
 
 
 def _reverse(r: _Request) -> Recipe | None:
-    index = r.index
+    index = r.at
     for axis in r.op.params["dimensions"]:
         if not isinstance(place := index[axis], int):
             return None
@@ -226,7 +226,7 @@ def _reverse(r: _Request) -> Recipe | None:
 
 
 def _iota(r: _Request) -> Recipe | None:
-    place = r.index[r.op.params["dimension"]]
+    place = r.at[r.op.params["dimension"]]
     is_number = isinstance(place, int)
     return ((lambda: np.asarray(place, r.op.params["dtype"])), []) if is_number else None
 
@@ -237,16 +237,16 @@ def _folded(combine: Callable[[Numeric, Numeric], Numeric], *elements: Numeric) 
 
 def _reduce(combine: Callable[[Numeric, Numeric], Numeric], r: _Request) -> Recipe | None:
     axes = r.op.params["axes"]
-    sources = [(r.op.inputs[0], _inserted(r.index, axes, at)) for at in r.positions(axes)]
+    sources = [(r.op.inputs[0], _inserted(r.at, axes, place)) for place in r.positions(axes)]
     return (functools.partial(_folded, combine), sources) if sources else None
 
 
 def _cumsum(r: _Request) -> Recipe | None:
     axis = r.op.params["axis"]
-    if not isinstance(place := r.index[axis], int) or not r.positions([axis]):
+    if not isinstance(place := r.at[axis], int) or not r.positions([axis]):
         return None
     places = range(place, r.result[axis]) if r.op.params["reverse"] else range(place + 1)
-    sources = [(r.op.inputs[0], _replaced(r.index, axis, i)) for i in places]
+    sources = [(r.op.inputs[0], _replaced(r.at, axis, i)) for i in places]
     return functools.partial(_folded, lax.add), sources
 
 
@@ -254,9 +254,9 @@ def _product(r: _Request) -> Recipe | None:
     summed, paired = r.op.params["dimension_numbers"]
     sources: list[Element] = []
     for position in r.positions(summed[0]):
-        free = iter(r.index[len(paired[0]) :])
+        free = iter(r.at[len(paired[0]) :])
         for side, shape in enumerate(r.shapes):
-            given = dict(zip([*summed[side], *paired[side]], [*position, *r.index], strict=False))
+            given = dict(zip([*summed[side], *paired[side]], [*position, *r.at], strict=False))
             sources.append((r.op.inputs[side], _merged(len(shape), given, free)))
 
     def add_products(*factors: Numeric) -> Numeric:
@@ -275,11 +275,11 @@ def _gather(r: _Request) -> Recipe | None:
     (axis,), batching = numbers.start_index_map, numbers.operand_batching_dims
     if any(size != table[i] for i, size in enumerate(sizes) if i != axis and i not in batching):
         return None
-    outer = [place for i, place in enumerate(r.index) if i not in numbers.offset_dims]
+    outer = [place for i, place in enumerate(r.at) if i not in numbers.offset_dims]
     given = {
         a: outer[b] for a, b in zip(batching, numbers.start_indices_batching_dims, strict=True)
     }
-    inner = [r.index[i] for i in numbers.offset_dims]
+    inner = [r.at[i] for i in numbers.offset_dims]
     entries = [
         (r.op.inputs[0], _merged(len(table), given | {axis: position}, iter(inner)))
         for (position,) in r.positions([axis])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import jax
 import numpy as np
 
 from jaxmle.model.binding import CLUSTERS, FACTORS, WEIGHTS
@@ -64,12 +65,14 @@ def check_values(likelihood: Likelihood, inputs: Sequence[Numeric], chosen: Iter
     for i in chosen:
         if i >= len(slots) or not is_readable(inputs[i]) or not inputs[i].size:
             continue
-        slot, values = slots[i], np.asarray(inputs[i])
+        # An accelerator checks its own arrays, and sends back only the verdicts.
+        on_cpu = not isinstance(inputs[i], jax.Array) or jax.default_backend() == "cpu"
+        slot, values = slots[i], np.asarray(inputs[i]) if on_cpu else inputs[i]
         if slot.name in FACTORS:
             check_factors(slot.label, values)
-        lowest = values.min()
+        lowest = np.asarray(values.min())
         if lowest != lowest and (i < parameters or i in likelihood.must_be_complete):
-            raise _missing(slot, values, "fixed" if i < parameters else "data")
+            raise _missing(slot, np.asarray(values), "fixed" if i < parameters else "data")
         for family in likelihood.families_of_inputs.get(i, ()):
             low, high = family.support
             if (low > -np.inf and lowest < low) or (high < np.inf and values.max() > high):

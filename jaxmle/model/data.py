@@ -106,12 +106,9 @@ def concrete_on_host(array: Numeric) -> Numeric:
 
 
 def is_readable(array: Numeric) -> bool:
-    """Whether its values can be looked at here, without a transfer from another device."""
-    if array is None or isinstance(array, jax.core.Tracer):
-        return False
-    if not isinstance(array, jax.Array) or array.size < SMALLEST_ALIGNED:
-        return getattr(array, "is_fully_addressable", True)
-    return array.is_fully_addressable and all(d.platform == "cpu" for d in array.devices())
+    """Whether its values are known, and all on this process's devices."""
+    is_known = array is not None and not isinstance(array, jax.core.Tracer)
+    return is_known and getattr(array, "is_fully_addressable", True)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

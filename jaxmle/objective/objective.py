@@ -132,7 +132,7 @@ class Objective:
             start = jnp.minimum(first, part.length - part.block)
             block = {
                 variable: lax.dynamic_slice_in_dim(
-                    self.prepared.get(rows_key(variable), self.prepared[whole]),
+                    self.prepared[whole if share is None else rows_key(variable)],
                     start,
                     part.block,
                     axis,
@@ -202,8 +202,9 @@ class Objective:
         alike = collections.defaultdict(list)
         for term in terms:
             alike[plan.program.shape(term.rows)].append(_rows(part, term, values, found, exact))
+        summed = _sum_together if plan.on_cpu else _sum_stacked
         sums = jets.added(
-            dict(zip(rows, _sum_together(list(rows.values())), strict=True))
+            dict(zip(rows, summed(list(rows.values())), strict=True))
             for rows in map(jets.added, alike.values())
         )
         zero = jnp.zeros_like(sums["value"])
@@ -250,6 +251,11 @@ def _rows(
         part, term, values, [jnp.broadcast_to(a, rows.shape) for a in summands.values()]
     )
     return dict(zip(summands, arrays, strict=True))
+
+
+def _sum_stacked(arrays: list[Array]) -> list[Array]:
+    # A joint reduction of many arrays can need more shared memory than a GPU's kernel has.
+    return list(jnp.stack(arrays).sum(tuple(range(1, arrays[0].ndim + 1))))
 
 
 @jax.custom_jvp

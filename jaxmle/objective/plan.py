@@ -21,8 +21,8 @@ from jaxmle.solver.arrays import Numeric
 
 # "as written" is the user's own function. "plain" adds the limits that keep 0 log 0 from being
 # NaN. "jets" also writes out short axes and differentiates by jets where those pay, and "blocks"
-# also cuts the rows into blocks that suit a CPU's cache.
-Level = Literal["as written", "plain", "jets", "blocks"]
+# also cuts the rows into blocks that suit a CPU's cache. "accelerator" is "jets" for a GPU.
+Level = Literal["as written", "plain", "jets", "blocks", "accelerator"]
 
 MOST_FORWARD = 8  # parameters, for forward mode where the model is not elementwise
 JETS_BLOCK = 4096  # elements of a block of rows
@@ -38,21 +38,10 @@ class Plan:
         self.forward = likelihood.suits_jets or size <= MOST_FORWARD
         self.program = program.as_written() if level == "as written" else program
         self.parts, stored = [Part(list(terms), {})], set[int]()
-        self.jets = False
-        if level in ("jets", "blocks"):
-            summation = _for_jets(likelihood, JETS_BLOCK if level == "blocks" else NO_BLOCKS)
-            self.jets = summation is not None
-            if not self.jets and level == "blocks":
-                elements = max(GENERAL_BLOCK // max(size, 1), 64)
-                summation = Summation(
-                    *_opened(program, terms), sources, elements, 2 * size or 1, False
-                )
-            if summation:
-                self.program, self.parts, stored = (
-                    summation.program,
-                    summation.parts,
-                    summation.stored,
-                )
+        self.jets, self.on_cpu = False, level != "accelerator"
+        if summation := _summation(likelihood, level):
+            self.program, self.parts, stored = summation.program, summation.parts, summation.stored
+            self.jets = summation.for_jets
         self.has_blocks = any(part.block for part in self.parts)
         is_opened = len(self.parts[0].terms) > len(terms)
         self.is_rewritten = self.jets or self.has_blocks or is_opened or bool(self.program.replaced)
@@ -64,10 +53,8 @@ class Plan:
         ops = self.program.needed(v for column in columns for v in column.summed_variables())
         self.reorderable = self.jets and not any(uses(op, NOT_REORDERABLE) for op in ops)
         # What all blocks share, such as a normalisation, is differentiated once outside their loop.
-        in_blocks, shortest = (
-            self.program.downstream(cuts),
-            min(part.block or NO_BLOCKS for part in self.parts),
-        )
+        in_blocks = self.program.downstream(cuts)
+        shortest = min(part.block or NO_BLOCKS for part in self.parts)
         self.outside_blocks = [
             v for op in ops if cuts for v in op.outputs
             if v not in in_blocks and self.program.size(v) < shortest
@@ -105,13 +92,25 @@ class Plan:
         return self.program.downstream(own) | ({INVALID} if own else set())
 
 
+def _summation(likelihood: Likelihood, level: Level) -> Summation[Term] | None:
+    """None if the sums stay as they were traced."""
+    if level in ("as written", "plain"):
+        return None
+    found = _for_jets(likelihood, JETS_BLOCK if level == "blocks" else NO_BLOCKS)
+    if found or level != "blocks":
+        return found
+    size, opened = likelihood.layout.size, _opened(likelihood.program, likelihood.terms)
+    elements = max(GENERAL_BLOCK // max(size, 1), 64)
+    return Summation(*opened, likelihood.sources, elements, 2 * size or 1, for_jets=False)
+
+
 def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
     """The sums as jets would take them, if jets suit them."""
     size, sources = likelihood.layout.size, likelihood.sources
     if size > analysis.MOST_JETS:
         return None
     program, terms = _opened(in_real_arithmetic(lowered(likelihood.program)), likelihood.terms)
-    summation = Summation(program, terms, sources, block, 2 * size or 1, True)
+    summation = Summation(program, terms, sources, block, 2 * size or 1, for_jets=True)
     program, columns = summation.program, [c for part in summation.parts for c in part.columns]
     active = analysis.active_variables(program, sources, differentiated(columns))
     rows = max(program.size(column.rows) for column in columns)

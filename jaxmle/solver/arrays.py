@@ -25,8 +25,13 @@ def array_module(*arrays: object) -> ModuleType:
 @contextlib.contextmanager
 def lenient_promotion() -> Iterator[None]:
     """NumPy's rules of promotion for our own code. A user's stricter ones apply to their model."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), full_products():
         yield
+
+
+def full_products() -> contextlib.AbstractContextManager[object]:
+    """A GPU otherwise rounds float32 factors to three digits, and Newton's method cannot settle."""
+    return jax.default_matmul_precision("highest")
 
 
 def while_loop(

@@ -11,7 +11,7 @@ from jaxmle.solver.arrays import Numeric, array_module
 
 # Up to this size, sums are written out so that XLA fuses them with their neighbours.
 LARGEST_UNROLLED = 8
-# Above this size LAPACK, one lane at a time, beats elimination across lanes.
+# Above this size a library's factorisation beats elimination across lanes.
 LARGEST_SWEPT = 32
 
 
@@ -61,13 +61,14 @@ def invert(matrix: Numeric, held: Numeric) -> tuple[Numeric, Numeric]:
     least_pivots = 16 * info.eps * abs(diagonal(matrix)) + info.tiny**0.75
     if len(matrix) <= LARGEST_SWEPT:
         inverse, deficit = _sweep(matrix, least_pivots)
+    elif xp is np:
+        found = map(_by_cholesky, np.moveaxis(matrix, -1, 0), least_pivots.T)
+        inverses, deficit = map(np.array, zip(*found, strict=True))
+        inverse = np.moveaxis(inverses, 0, -1)
     else:
-        lanes = xp.moveaxis(matrix, -1, 0), least_pivots.T
-        if xp is jnp:
-            inverse, deficit = lax.map(lambda lane: _by_jax_cholesky(*lane), lanes)
-        else:
-            inverse, deficit = map(np.array, zip(*map(_by_cholesky, *lanes), strict=True))
-        inverse = xp.moveaxis(inverse, 0, -1)
+        # XLA's batched factorisations can deadlock on a CPU.
+        ways = {"cpu": _lane_by_lane, "default": _all_lanes}
+        inverse, deficit = lax.platform_dependent(matrix, least_pivots, **ways)
     return xp.where(free, inverse, 0), deficit
 
 
@@ -126,15 +127,34 @@ def _by_cholesky(matrix: np.ndarray, least_pivots: np.ndarray) -> tuple[np.ndarr
     return matrix, _deficit(matrix, least_pivots)
 
 
+def _lane_by_lane(matrix: Array, least_pivots: Array) -> tuple[Array, Array]:
+    def one(lane: tuple[Array, Array]) -> tuple[Array, Array]:
+        inverse, definite = _by_jax_cholesky(*lane)
+        zero = jnp.zeros((), matrix.dtype)
+        return inverse, lax.cond(definite, lambda: zero, lambda: _deficit(*lane))
+
+    inverses, deficit = lax.map(one, (jnp.moveaxis(matrix, -1, 0), least_pivots.T))
+    return jnp.moveaxis(inverses, 0, -1), deficit
+
+
+def _all_lanes(matrix: Array, least_pivots: Array) -> tuple[Array, Array]:
+    inverse, definite = jax.vmap(_by_jax_cholesky, -1, -1)(matrix, least_pivots)
+    # A GPU finds eigenvalues one matrix at a time, so the deficits come from the sweep.
+    deficit = lax.cond(
+        definite.all(),
+        lambda: jnp.zeros(definite.shape, matrix.dtype),
+        lambda: jnp.where(
+            definite, 0, jnp.maximum(_sweep(matrix, least_pivots)[1], least_pivots.max(0))
+        ),
+    )
+    return inverse, deficit
+
+
 def _by_jax_cholesky(matrix: Array, least_pivots: Array) -> tuple[Array, Array]:
+    """The inverse, and whether the matrix is definite."""
     factor, eye = jnp.linalg.cholesky(matrix), jnp.eye(len(matrix), dtype=matrix.dtype)
     root = jax.scipy.linalg.solve_triangular(factor, eye, lower=True)
-    deficit = lax.cond(
-        jnp.all(jnp.diag(factor) ** 2 > least_pivots),
-        lambda: jnp.zeros((), matrix.dtype),
-        lambda: _deficit(matrix, least_pivots),
-    )
-    return root.T @ root, deficit
+    return root.T @ root, jnp.all(jnp.diag(factor) ** 2 > least_pivots)
 
 
 def _deficit(matrix: Numeric, least_pivots: Numeric) -> Numeric:

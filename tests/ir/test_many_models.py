@@ -34,12 +34,17 @@ def sums(x, p):
 
 
 def normalised_by_a_loop(x, p):
-    return jnp.sin(x * p[0]) / lax.scan(lambda a, _: (jnp.cos(a) + p[1], 0), p[2], length=5)[0]
+    return jnp.sin(x * p[0]) / lax.scan(lambda a, _: (jnp.cos(a) + p[1], 0), p[2], length=20)[0]
+
+
+def short_scan(x, p):
+    last, steps = lax.scan(lambda a, c: (jnp.sin(a * c) + x, a * c), x, p, reverse=True)
+    return last * steps[0] + steps[2] ** 2
 
 
 MODELS = collection(len(X)) | {
     f.__name__: Model(f, {"x": X}, [1.3, 0.7, 0.8])
-    for f in (circuit, looked_up, sums, normalised_by_a_loop)
+    for f in (circuit, looked_up, sums, short_scan, normalised_by_a_loop)
 }
 
 
