@@ -316,15 +316,25 @@ class Fit(summary.Printable):
         profiler = self._profiler("corner")
         return draw_corner(profiler, self._scalars(names), levels_for(levels, coverage), size, ax)
 
-    def plot(self, ax: "Axes | Sequence[Axes] | None" = None) -> "Figure":
+    def plot(
+        self,
+        ax: "Axes | Sequence[Axes] | None" = None,
+        *,
+        x: str | None = None,
+        bins: int | Sequence[float] | np.ndarray | None = None,
+    ) -> "Figure":
         """Draw the data, the model and the residuals of each term from `observe`.
 
-        `ax` is one axes to divide, or one for each term. Constraints are not drawn. Returns the
-        figure.
+        Args:
+            ax: One axes to divide, or one for each term.
+            x: The entry of `data` to draw along the horizontal axis.
+            bins: How to merge the bins.
+
+        Returns:
+            The figure.
         """
-        return panels.draw(
-            self._single("plot"), self._record.solution._replace(x=self._record.x), ax
-        )
+        solution = self._record.solution._replace(x=self._record.x)
+        return panels.draw(self._single("plot"), solution, ax, x=x, bins=bins)
 
     def propagate(self, function: derived.Function) -> derived.Derived:
         """The value, error and covariance of a function of the parameters, to first order.
