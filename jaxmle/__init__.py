@@ -6,11 +6,12 @@ from jaxmle.inference.comparison import Comparison
 from jaxmle.inference.contour import Contour
 from jaxmle.inference.derived import Derived
 from jaxmle.inference.goodness import Goodness
+from jaxmle.inference.impacts import Impacts
 from jaxmle.inference.limit import Limit
 from jaxmle.inference.profile import Profile
 from jaxmle.inference.ratio import Ratio
 from jaxmle.inference.study import Study
-from jaxmle.model.data import each
+from jaxmle.model.groups import each
 from jaxmle.model.terms import constraint, observe, observe_xy
 from jaxmle.result import Fit
 from jaxmle.solver.status import Status
@@ -25,6 +26,7 @@ __all__ = [
     "Fit",
     "FitWarning",
     "Goodness",
+    "Impacts",
     "Limit",
     "Profile",
     "Ratio",

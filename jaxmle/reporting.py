@@ -15,7 +15,7 @@ from jaxmle.engine.ragged import Ragged
 from jaxmle.engine.record import Record
 from jaxmle.inference.scores import score_mismatch
 from jaxmle.model.bounds import pack_bounds
-from jaxmle.model.parameters import scalar_name
+from jaxmle.model.parameters import scalar_name, scalar_names
 from jaxmle.objective.objective import is_differenced
 from jaxmle.solver.status import Cause, Status
 
@@ -89,16 +89,18 @@ def summarise(record: Record, notes: Sequence[str]) -> summary.Summary:
         Status(code).name: count
         for code, count in zip(codes.tolist(), counts.tolist(), strict=True)
     }
-    return summary.of_batch(names, tally, solution.x[solution.ok], solution.errors[solution.ok])
+    values, errors = solution.x[solution.ok], solution.errors[solution.ok]
+    return summary.of_batch(names, tally, values, errors, np.asarray(record.observations))
 
 
-def frame(record: Record) -> "pandas.DataFrame":
+def frame(record: Record, groups: "pandas.Index | None" = None) -> "pandas.DataFrame":
     """A row per scalar parameter, or for a batch a row per fit."""
     import pandas
+    from scipy.special import ndtr
 
     record = jax.tree.map(np.asarray, record)
     layout, solution, shape = record.layout, record.solution, record.shape
-    names = [scalar_name(slot, i) for slot in layout.slots for i in range(math.prod(slot.shape))]
+    names = [name for slot in layout.slots for name in scalar_names(slot)]
 
     def scalars(free: np.ndarray, fixed: tuple[np.ndarray | None, ...] | float) -> np.ndarray:
         arrays = layout.unpack(
@@ -114,10 +116,14 @@ def frame(record: Record) -> "pandas.DataFrame":
 
     values = scalars(record.x, record.fixed)
     errors = scalars(solution.errors, 0.0)
+    # Wald's test of a value of zero, which a fixed parameter does not have.
+    z = values / np.where(errors > 0, errors, np.nan)
+    p = 2 * ndtr(-np.abs(z))
     if not shape:
-        fixed = [name not in layout.names for name in names]
+        fixed = ~scalars(np.ones(layout.size, bool), False)[0]
         held = scalars(solution.held, False)
         columns = {"value": values[0], "error": errors[0], "at_bound": held[0], "fixed": fixed}
+        columns |= {"z": z[0], "p": p[0]}
         return pandas.DataFrame(columns, index=pandas.Index(names, name="name"))
     columns = {}
     for name, value, error in zip(names, values.T, errors.T, strict=True):
@@ -131,7 +137,9 @@ def frame(record: Record) -> "pandas.DataFrame":
         "status": status,
         "steps": solution.steps.ravel(),
     }
+    for i, name in enumerate(names):
+        outcome |= {f"{name}_z": z[:, i], f"{name}_p": p[:, i]}
     # A parameter may have one of these names, and keeps it.
     return pandas.DataFrame(
-        columns | {f"fit_{k}" if k in columns else k: v for k, v in outcome.items()}
+        columns | {f"fit_{k}" if k in columns else k: v for k, v in outcome.items()}, index=groups
     )

@@ -1,5 +1,6 @@
 """`Fit`: the result of a fit or a batch. It holds the numbers, and hands each question on."""
 
+import contextlib
 import dataclasses
 import functools
 import io
@@ -23,13 +24,16 @@ from jaxmle.inference import derived, goodness, interval, limit, panels
 from jaxmle.inference.bootstrap import resampled_problems
 from jaxmle.inference.contour import LEVELS, Contour, find_contour, levels_for
 from jaxmle.inference.corner import draw_corner
+from jaxmle.inference.impacts import Impacts, find_impacts
 from jaxmle.inference.profile import Profile, find_profile
 from jaxmle.inference.profiler import Profiler
-from jaxmle.inference.restart import find_maxima
+from jaxmle.inference.restart import restarted
 from jaxmle.inference.simulation import Simulate, toy_problems
 from jaxmle.inference.small_sample import first_order_bias
 from jaxmle.inference.study import Study, solve_all
 from jaxmle.model.binding import Model, with_factors
+from jaxmle.model.groups import common_keys
+from jaxmle.model.lazy import Unreadable
 from jaxmle.reporting import frame, notes, report, summarise
 from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.status import Cause, Status
@@ -38,7 +42,7 @@ from jaxmle.warning import warn
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from pandas import DataFrame
+    from pandas import DataFrame, Index
 
 Names = str | Sequence[str] | None  # of parameters, one by one or as a list
 
@@ -54,6 +58,7 @@ class Fit(summary.Printable):
 
     _record: Record
     _source: Problem | Ragged | None = None
+    _groups: "Index | None" = None  # the keys of a batch that came from a groupby
 
     @property
     def values(self) -> dict[str, Any]:
@@ -142,13 +147,13 @@ class Fit(summary.Printable):
 
     def to_frame(self) -> "DataFrame":
         """A pandas data frame: a row per scalar parameter, or for a batch a row per fit."""
-        return frame(self._record)
+        return frame(self._record, self._groups)
 
     @property
     def maxima(self) -> list["Fit"]:
         """The distinct maxima that `restart` found, highest first."""
         if not self._record.maxima:
-            raise AttributeError("`maxima` belongs to the result of restart(n).")
+            raise AttributeError("`maxima` belongs to the result of restart(n) on a single fit.")
         return [
             Fit(dataclasses.replace(self._record, solution=s, bias=None, maxima=()), self._source)
             for s in self._record.maxima
@@ -166,14 +171,13 @@ class Fit(summary.Printable):
         and `fixed={}` frees all.
         """
         source = update_source(self._attached("refit"), self._record, data, start, fixed)
-        return solved(source, warm=start is None)
+        groups = common_keys(data)
+        return solved(source, start is None, self._groups if groups is None else groups)
 
     def restart(self, n: int, seed: int = 0) -> "Fit":
         """The best of this fit and `n` more from dispersed starts. See `maxima` for the rest."""
-        problem = self._single("restart")
-        found = find_maxima(problem, self._record.solution, n, seed)
-        record = dataclasses.replace(Record.of(problem, found[0]), maxima=tuple(found))
-        return _warned(Fit(record, problem))
+        source = self._attached("restart")
+        return _warned(Fit(restarted(source, self._record, n, seed), source, self._groups))
 
     def bias_corrected(self) -> "Fit":
         """This fit with the first-order bias (Cox and Snell) taken off its `values`.
@@ -272,7 +276,7 @@ class Fit(summary.Printable):
         source, chosen = self._at_maximum("intervals"), self._scalars(names)
         request = interval.Request(sigma, cl, calibrate, seed, simulate)
         ends = interval.intervals(source, self._record, chosen, request)
-        return dict(zip(chosen, ends, strict=True))
+        return self._record.layout.by_name(chosen, ends)
 
     def profile(
         self, name: str, size: int | None = None, limits: tuple[float, float] | None = None
@@ -387,9 +391,12 @@ class Fit(summary.Printable):
             `fit.upper_limit("signal", toys=10_000).observed`
         """
         self._at_maximum("upper_limit")
-        return limit.upper_limit(
-            self._single("upper_limit"), self._record.solution, name, cl, toys, seed
-        )
+        problem = self._one("upper_limit")
+        return limit.upper_limit(problem, self._record.solution, name, cl, toys, seed)
+
+    def impacts(self, name: str) -> Impacts:
+        """Doc."""
+        return find_impacts(self._profiler("impacts"), self._record.solution, name)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit, without its model and data, to one file. `jm.load` reads it back."""
@@ -436,10 +443,12 @@ class Fit(summary.Printable):
         index = index if isinstance(index, slice) else np.asarray(index)[()]
         np.broadcast_to(0, len(self))[index]  # raises IndexError, where JAX would clamp
         record = self._record.take(index)
-        if self._source is None or precision.under_transform():
-            return Fit(record)
-        with precision.scope(self._source.settings.dtype):
-            return Fit(record, self._source.take(index))
+        groups = self._groups[index] if self._groups is not None and record.shape else None
+        if self._source is not None and not precision.under_transform():
+            # If the file of the data has been closed, the numbers are still there.
+            with precision.scope(self._source.settings.dtype), contextlib.suppress(Unreadable):
+                return Fit(record, self._source.take(index), groups)
+        return Fit(record, None, groups)
 
     def __iter__(self) -> Iterator["Fit"]:
         return (self[i] for i in range(len(self)))
@@ -473,12 +482,16 @@ class Fit(summary.Printable):
             )
         return source.single if isinstance(source, Ragged) and source.only is not None else source
 
-    def _single(self, call: str) -> Problem:
+    def _one(self, call: str) -> Problem:
         problem = self._attached(call)
         if isinstance(problem, Ragged) or problem.fits is not None:
             raise ValueError(
                 f"{call}() is for one fit; pick it from the batch, as in fits[0].{call}(...)."
             )
+        return problem
+
+    def _single(self, call: str) -> Problem:
+        problem = self._one(call)
         if precision.under_transform():
             raise TypeError(f"{call}() cannot be used under jit, vmap or grad.")
         return problem
@@ -530,9 +543,12 @@ class Fit(summary.Printable):
         return dataclasses.replace(self._record, notes=self._notes, factors=factors)
 
 
-def solved(source: Problem | Ragged, warm: bool = False) -> Fit:
+def solved(source: Problem | Ragged, warm: bool = False, groups: "Index | None" = None) -> Fit:
     """The fit or the batch of a problem. A single fit warns unless it is `ok`."""
-    fit = Fit(merged(source, lambda _, problem: Record.of(problem, solve(problem, warm))), source)
+    record = merged(source, lambda _, problem: Record.of(problem, solve(problem, warm)))
+    fit = Fit(
+        record, source, groups if groups is not None and record.shape == groups.shape else None
+    )
     if source.settings.batch or fit.ok is not False or fit._record.is_traced:
         return fit
     solution = fit._record.solution

@@ -1,6 +1,7 @@
 """A fit or a batch as text, and as HTML for notebooks."""
 
 import abc
+import collections
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from jaxmle.display.report import Report
 from jaxmle.display.rounding import with_error
 
 MOST_ROWS = 40
+FEW_ROWS, FEW_NAMES = 12, 4  # that stand for a longer table, and for a long list of names
 LARGEST_MATRIX = 8  # parameters; beyond that, only the strongest correlations are listed
 
 _INFORMATION = {
@@ -47,7 +49,7 @@ class Printable(abc.ABC):
 def of_fit(report: Report, notes: Sequence[str]) -> Summary:
     information = _INFORMATION[report.information] + f", {report.units}" * bool(report.units)
     information += ", bias removed" * report.bias_removed
-    held = ", ".join(name for name, flag in zip(report.names, report.at_bound, strict=True) if flag)
+    held = listed([name for name, flag in zip(report.names, report.at_bound, strict=True) if flag])
     rows = [
         [name, f"{value:.6g}", "on its bound"]
         if at_bound
@@ -57,12 +59,13 @@ def of_fit(report: Report, notes: Sequence[str]) -> Summary:
             f"conditional on {held}" if held and np.isfinite(error) else "",
         ]
         for name, value, error, at_bound in zip(
-            report.names[:MOST_ROWS], report.values, report.errors, report.at_bound, strict=False
+            report.names, report.values, report.errors, report.at_bound, strict=True
         )
     ]
-    if len(report.names) > MOST_ROWS:
-        rows.append(["...", f"{len(report.names) - MOST_ROWS} more", ""])
-    rows += [[name, _short(value), "fixed"] for name, value in report.fixed.items()]
+    fixed = [[name, _short(value), "fixed"] for name, value in report.fixed.items()]
+    rows = _shortened(rows, FEW_ROWS, "; see to_frame()") + _shortened(
+        fixed, FEW_NAMES, " fixed", MOST_ROWS - min(len(rows), MOST_ROWS - FEW_NAMES)
+    )
     remark = "" if report.status == "CONVERGED" else message(report)
     return Summary(
         f"{report.status}: W = {report.loglik:.4f} after {steps_of(report)}{information}",
@@ -74,12 +77,17 @@ def of_fit(report: Report, notes: Sequence[str]) -> Summary:
 
 
 def of_batch(
-    names: Sequence[str], counts: Mapping[str, int], values: np.ndarray, errors: np.ndarray
+    names: Sequence[str],
+    counts: Mapping[str, int],
+    values: np.ndarray,
+    errors: np.ndarray,
+    observations: np.ndarray,
 ) -> Summary:
-    """`values` and `errors` are those of the fits that are ok."""
+    """`values` and `errors` are those of the fits that are ok, and `observations` those of all."""
     statuses = ", ".join(f"{count:,} {status}" for status, count in counts.items())
     table = [["ok fits", "5%", "median", "95%", "median error"]]
-    for name, column, spread in zip(names[:MOST_ROWS], values.T, errors.T, strict=False):
+    shown = _shown(names, FEW_ROWS, MOST_ROWS)
+    for name, column, spread in ((names[i], values[:, i], errors[:, i]) for i in shown):
         if len(column):
             known = spread[np.isfinite(spread)]
             numbers = [
@@ -87,11 +95,45 @@ def of_batch(
                 np.median(known) if len(known) else np.nan,
             ]
             table.append([name, *(f"{number:.5g}" for number in numbers)])
+    if len(values) and len(shown) < len(names):
+        table.append([f"... {len(names) - len(shown):,} more", "", "", "", ""])
     total = sum(counts.values())
     remark = "" if total == len(values) else "For what happened to fit i, read fits[i].message."
-    return Summary(
-        f"{total:,} fits: {statuses}".rstrip(": "), remark, [], table if len(table) > 1 else []
-    )
+    headline = f"{total:,} fits: {statuses}".rstrip(": ") + _sizes(observations)
+    return Summary(headline, remark, [], table if len(table) > 1 else [])
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few of some names, and how many more there are."""
+    rest = len(names) - FEW_NAMES
+    return ", ".join(names[:FEW_NAMES]) + f" and {rest:,} more" if rest > 1 else ", ".join(names)
+
+
+def _sizes(observations: np.ndarray) -> str:
+    known = observations[np.isfinite(observations)]
+    if not known.size:
+        return ""
+    ends = " to ".join(dict.fromkeys(f"{end:,.10g}" for end in (known.min(), known.max())))
+    return f"; {ends} observation{'s' * (ends != '1')} in each fit"
+
+
+def _shown(names: Sequence[str], room: int, most: int) -> list[int]:
+    """All, unless they are over `most`. Then a long array must not crowd out the other names."""
+    if len(names) <= most:
+        return list(range(len(names)))
+    seen, ranks = collections.Counter[str](), []
+    for name in names:
+        # Numbered names, such as gamma_17, count as the elements of an array do.
+        family = name.partition("[")[0].rstrip("0123456789")
+        ranks.append(seen[family])
+        seen[family] += 1
+    return sorted(np.argsort(ranks, kind="stable")[:room].tolist())
+
+
+def _shortened(rows: Table, room: int, advice: str, most: int = MOST_ROWS) -> Table:
+    shown = [rows[i] for i in _shown([row[0] for row in rows], room, most)]
+    rest = len(rows) - len(shown)
+    return shown + [["...", f"{rest:,} more{advice}", ""]] * bool(rest)
 
 
 def text(summary: Summary) -> str:

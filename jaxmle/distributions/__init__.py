@@ -14,13 +14,16 @@ from jaxmle.distributions.discrete import (
 from jaxmle.distributions.extremes import GEV, GeneralizedPareto
 from jaxmle.distributions.foreign import Foreign
 from jaxmle.distributions.histograms import Binned, Template
-from jaxmle.distributions.multivariate import MultivariateNormal
-from jaxmle.distributions.peaks import CrystalBall, Voigt
+from jaxmle.distributions.multivariate import MultivariateNormal, Product
+from jaxmle.distributions.peaks import CrystalBall, DoubleCrystalBall, Voigt
+from jaxmle.distributions.polynomial import Bernstein
 from jaxmle.distributions.positive import Beta, Exponential, Gamma, LogNormal, Weibull
+from jaxmle.distributions.zeros import ZeroInflated
 
 __all__ = [
     "GEV",
     "Bernoulli",
+    "Bernstein",
     "Beta",
     "Binned",
     "Binomial",
@@ -29,6 +32,7 @@ __all__ = [
     "CrystalBall",
     "Density",
     "Distribution",
+    "DoubleCrystalBall",
     "Exponential",
     "Extended",
     "Foreign",
@@ -43,10 +47,12 @@ __all__ = [
     "NegativeBinomial",
     "Normal",
     "Poisson",
+    "Product",
     "StudentT",
     "Template",
     "Truncated",
     "Uniform",
     "Voigt",
     "Weibull",
+    "ZeroInflated",
 ]

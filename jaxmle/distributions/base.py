@@ -118,6 +118,10 @@ class Distribution(abc.ABC):
         """`log_cdf` and `log_sf` together."""
         raise ValueError(f"{type(self).__name__} has no cdf.")
 
+    def log_tails_before(self, value: Array) -> Tails:
+        """The logarithms of P(X < value) and of P(X ≥ value)."""
+        return self.log_tails(jnp.ceil(value) - 1 if self.discrete else value)
+
     def log_mass(self, low: Array, high: Array) -> Array:
         """log P(low < X ≤ high)."""
         return between(self.log_tails(low), self.log_tails(high))
@@ -173,6 +177,10 @@ class Distribution(abc.ABC):
 
     def nodes(self) -> tuple[Array, Array]:
         """Values and weights along a new first axis, for expectations by quadrature."""
+        return self.general_nodes()
+
+    def general_nodes(self) -> tuple[Array, Array]:
+        """`nodes` that suit any function, where a family's own may suit only its log-density."""
         frozen = lax.stop_gradient(self)
         rule = inversion.counting_nodes if self.discrete else inversion.quantile_nodes
         values, weights = rule(frozen.invert, frozen.log_prob, len(self.batch_shape))

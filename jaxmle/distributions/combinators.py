@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from jaxmle.distributions.base import Distribution, Shape
 from jaxmle.distributions.inputs import as_float
-from jaxmle.distributions.multivariate import DistributionLike, as_distribution
+from jaxmle.distributions.multivariate import DistributionLike, Product, as_distribution
 from jaxmle.distributions.negativity import nan_if_negative
 from jaxmle.distributions.special import Tails, between, from_smaller, log_weighted_sum, penalty
 
@@ -118,21 +118,17 @@ class Sum(Distribution):
             left -= share
         return drawn
 
-    def nodes(self) -> tuple[Array, Array]:
-        """Those of all components, by the general rule, which suits a sum of densities."""
-        values, weights = [], []
+    def general_nodes(self) -> tuple[Array, Array]:
+        """Those of all components."""
+        values, weights, batch = [], [], self.batch_shape
         for share, part in zip(self.shares, self.components, strict=True):
-            if part.event_shape:
+            if part.event_shape and not isinstance(part, Product | Sum):
                 raise ValueError("Expectations are not available for a mixture of vectors; bin it.")
-            own_values, own_weights = (
-                jnp.broadcast_to(
-                    jnp.expand_dims(a, range(1, len(self.batch_shape) + 2 - a.ndim)),
-                    (len(a), *self.batch_shape),
-                )
-                for a in (part.nodes() if isinstance(part, Sum) else Distribution.nodes(part))
-            )
-            values.append(own_values)
-            weights.append(share * own_weights)
+            own_values, own_weights = part.general_nodes()
+            new_axes, shape = range(1, len(batch) + 2 - own_weights.ndim), (len(own_values), *batch)
+            own_values = jnp.expand_dims(own_values, new_axes)
+            values.append(jnp.broadcast_to(own_values, shape + part.event_shape))
+            weights.append(share * jnp.broadcast_to(jnp.expand_dims(own_weights, new_axes), shape))
         return jnp.concatenate(values), jnp.concatenate(weights)
 
 
@@ -226,6 +222,12 @@ class Truncated(Distribution):
         if isinstance(distribution, Extended):
             parts = [Truncated(part, low, high) for part in distribution.components]
             return Extended(distribution.amounts, parts)
+        if isinstance(distribution, Product):
+            count = len(distribution.components)
+            lows, highs = ([None] * count if end is None else split(end) for end in (low, high))
+            if not len(lows) == len(highs) == count:
+                raise ValueError("The limits of a Product need one element for each factor.")
+            return Product(list(map(Truncated, distribution.components, lows, highs)))
         return super().__new__(cls)
 
     def __init__(
@@ -244,8 +246,7 @@ class Truncated(Distribution):
 
     def _cut(self) -> tuple[Tails, Tails, Array]:
         """The tails of the whole distribution at both limits, and the log-probability between."""
-        low = jnp.ceil(self.low) - 1 if self.discrete else self.low
-        ends = self.distribution.log_tails(low), self.distribution.log_tails(self.high)
+        ends = self.distribution.log_tails_before(self.low), self.distribution.log_tails(self.high)
         inside = between(*ends)
         return *ends, inside + penalty(~(inside > -np.inf), np.nan)
 

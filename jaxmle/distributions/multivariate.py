@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ def as_distribution(given: DistributionLike) -> Distribution:
     if isinstance(given, Distribution):
         return given.real()
     if isinstance(given, Sequence) and given and not isinstance(given, str):
-        return Independent(given)
+        return Product(given)
     if isinstance(given, Sequence) or not hasattr(given, "log_prob"):
         raise TypeError(
             f"Expected a distribution, such as Normal(loc, scale); got {type(given).__name__}."
@@ -126,13 +127,41 @@ class MultivariateNormal(Distribution):
         return jnp.sum(shares[..., None] * given.bin_masses(edges[1:]), axis=1)
 
 
-class Independent(Distribution):
-    """One distribution for each coordinate."""
+class Product(Distribution):
+    """Independent coordinates. A value has one column for each factor, on its last axis.
+
+    Args:
+        distributions: A list of distributions of one variable each.
+
+    Raises:
+        TypeError: If `distributions` is not such a list, or holds an `Extended`.
+
+    Example:
+        >>> jd = jm.distributions
+        >>> both = jd.Product([jd.Uniform(0, 2), jd.Uniform(0, 5)])
+        >>> print(f"{jnp.exp(both.log_prob([1, 4])):.2f}")
+        0.10
+    """
 
     parameters = ("components",)
 
-    def __init__(self, components: Sequence[HasLogProb]) -> None:
-        self.components = tuple(map(as_distribution, components))
+    def __init__(self, distributions: Sequence[HasLogProb]) -> None:
+        if not isinstance(distributions, Sequence) or not distributions:
+            raise TypeError("Product needs a list of distributions, one for each column.")
+        self.components = tuple(map(as_distribution, distributions))
+        if not all(part.has_fixed_size for part in self.components):
+            raise TypeError("Product cannot hold an Extended; put the Product inside the Extended.")
+        if any(part.event_shape for part in self.components):
+            raise TypeError("Each factor of a Product must be a distribution of one variable.")
+
+    def _columns(self, value: Array) -> list[tuple[Distribution, Array]]:
+        if value.shape[-1:] != self.event_shape:
+            raise ValueError(
+                f"A Product of {len(self.components)} distributions needs as many columns on the "
+                f"last axis, but the values have shape {value.shape}. Join them with "
+                "jnp.stack([x, y], axis=-1)."
+            )
+        return list(zip(self.components, jnp.unstack(value, axis=-1), strict=True))
 
     @property
     def event_shape(self) -> Shape:
@@ -149,7 +178,7 @@ class Independent(Distribution):
         )
 
     def log_prob(self, value: ArrayLike) -> Array:
-        pairs = zip(self.components, jnp.unstack(as_float(value), axis=-1), strict=True)
+        pairs = self._columns(as_float(value))
         return functools.reduce(jnp.add, (part.log_prob(column) for part, column in pairs))
 
     def draw(self, key: Array, shape: Shape) -> Array:
@@ -161,8 +190,27 @@ class Independent(Distribution):
         paths = ([mine[i % len(mine)] for mine in own] for i in range(max(map(len, own))))
         return [jnp.stack(jnp.broadcast_arrays(*path), axis=-1) for path in paths]
 
-    def nodes(self) -> tuple[Array, Array]:
-        raise ValueError("Expectations are not available for a pair of distributions; bin it.")
+    def redraw(self, key: Array, value: Array) -> Array:
+        columns = self._columns(jnp.broadcast_to(value, self.full_shape(value)))
+        pairs = zip(columns, jax.random.split(key, len(columns)), strict=True)
+        return jnp.stack([part.redraw(own, column) for (part, column), own in pairs], axis=-1)
+
+    def expected_log_prob(self, other: Self, value: Array) -> Array:
+        columns = self._columns(jnp.broadcast_to(value, self.full_shape(value)))
+        pairs = zip(columns, other.components, strict=True)
+        means = (part.expected_log_prob(theirs, column) for (part, column), theirs in pairs)
+        return functools.reduce(jnp.add, means)
+
+    def general_nodes(self) -> tuple[Array, Array]:
+        """Every pair of the factors' nodes. For more factors, those would be millions."""
+        if len(self.components) > 2 or self.batch_shape:
+            raise ValueError(
+                "Expectations over a Product need at most two factors that are the same for "
+                "every row; bin it."
+            )
+        values, weights = zip(*(part.general_nodes() for part in self.components), strict=True)
+        grid = jnp.stack(jnp.meshgrid(*values, indexing="ij"), axis=-1)
+        return grid.reshape(-1, len(values)), functools.reduce(jnp.outer, weights).ravel()
 
     def bin_masses(self, edges: Sequence[Array]) -> Array:
         if len(edges) != len(self.components):

@@ -24,6 +24,7 @@ from jaxmle.distributions.special import (
     log_normal_tail,
     log_sigmoid,
     log_weighted_sum,
+    penalty,
     unit_of,
 )
 
@@ -79,10 +80,13 @@ class CrystalBall(Family):
         fall = deformed_log(depth, self.scale, beta, 1 / self.m)
         return in_tail, divide(jnp.where(in_tail, 0, offset), self.scale), fall
 
-    def _log_density(self, x: Array) -> Array:
+    def _log_shape(self, x: Array) -> Array:
+        """The log-density less that at the top."""
         in_tail, z, fall = self._split(x)
-        shape = jnp.where(in_tail, -(self._joint() ** 2) / 2 - fall, -z * z / 2)
-        return shape - (self._log_area() + jnp.log(self.scale))
+        return jnp.where(in_tail, -(self._joint() ** 2) / 2 - fall, -z * z / 2)
+
+    def _log_density(self, x: Array) -> Array:
+        return self._log_shape(x) - (self._log_area() + jnp.log(self.scale))
 
     def _tails(self, x: Array) -> Tails:
         (in_tail, z, fall), (tail, core) = self._split(x), self._areas()
@@ -124,6 +128,96 @@ class CrystalBall(Family):
         return jnp.broadcast_to(
             jnp.where(self.m > 3, self.scale**2 * (second - first**2), np.inf), self.batch_shape
         )
+
+
+class DoubleCrystalBall(Family):
+    """A normal peak with a power-law tail on each side.
+
+    Args:
+        beta_left: The left tail begins so many widths below `loc`. It is positive, or `inf`.
+        m_left: The power of the left tail. It exceeds 1, and `inf` makes the tail exponential.
+        beta_right: The right tail begins so many widths above `loc`.
+        m_right: The power of the right tail.
+        loc: The position of the peak.
+        scale: The standard deviation of the core.
+
+    Example:
+        >>> peak = jm.distributions.DoubleCrystalBall(1.5, 4, 1.5, 4, loc=91, scale=2)
+        >>> print(f"{peak.mean:.1f}")
+        91.0
+    """
+
+    parameters = ("beta_left", "m_left", "beta_right", "m_right", "loc", "scale")
+    beta_left: Array
+    m_left: Array
+    beta_right: Array
+    m_right: Array
+    loc: Array
+    scale: Array
+
+    def __init__(
+        self,
+        beta_left: ArrayLike,
+        m_left: ArrayLike,
+        beta_right: ArrayLike,
+        m_right: ArrayLike,
+        loc: ArrayLike = 0.0,
+        scale: ArrayLike = 1.0,
+    ) -> None:
+        self._set(beta_left, m_left, beta_right, m_right, loc, scale)
+
+    def _side(self, is_left: Array | bool) -> CrystalBall:
+        """The peak at zero whose lower half is this side, mirrored if it is the right one."""
+        beta = jnp.where(is_left, self.beta_left, self.beta_right)
+        return CrystalBall(beta, jnp.where(is_left, self.m_left, self.m_right), 0.0, self.scale)
+
+    @property
+    def valid(self) -> Array:
+        return self._side(True).valid & self._side(False).valid
+
+    def _bulk(self) -> tuple[Array, Array]:
+        return self.loc, self.scale
+
+    def _log_areas(self) -> tuple[Array, Array, Array]:
+        """Of both one-sided peaks and of the whole, which lacks their two normal halves."""
+        left, right = self._side(True)._log_area(), self._side(False)._log_area()
+        normal = jnp.full_like(left, HALF_LOG_2PI)
+        return left, right, log_weighted_sum([1.0, 1.0, -1.0], [left, right, normal])
+
+    def _log_density(self, x: Array) -> Array:
+        shape = self._side(x < self.loc)._log_shape(-fold(x - self.loc))
+        return shape - (self._log_areas()[2] + jnp.log(self.scale))
+
+    def _tails(self, x: Array) -> Tails:
+        is_left, (left, right, whole) = x < self.loc, self._log_areas()
+        outer = self._side(is_left)._tails(-fold(x - self.loc))[0]
+        return both_tails(outer + (jnp.where(is_left, left, right) - whole), is_left)
+
+    def invert(self, log_below: Array, log_above: Array) -> Array:
+        left, right, whole = self._log_areas()
+        is_left = log_below < self._tails(self.loc)[0]
+        outer = jnp.where(is_left, log_below - left, log_above - right) + whole
+        offset = self._side(is_left).invert(*both_tails(outer, True))
+        return self.loc + jnp.where(is_left, offset, -offset)
+
+    def _moments(self) -> tuple[Array, Array]:
+        """The means of z and of z²."""
+        *areas, whole = self._log_areas()
+        shares = [jnp.exp(area - whole) for area in areas]
+        left, right = self._side(True)._moments(), self._side(False)._moments()
+        square = shares[0] * left[1] + shares[1] * right[1] - jnp.exp(HALF_LOG_2PI - whole)
+        return shares[0] * left[0] - shares[1] * right[0], square
+
+    @property
+    def mean(self) -> Array:
+        endless = penalty(self.m_left <= 2, -np.inf) + penalty(self.m_right <= 2, np.inf)
+        return jnp.where(endless == 0, self.loc + self.scale * self._moments()[0], endless)
+
+    @property
+    def variance(self) -> Array:
+        (first, second), finite = self._moments(), (self.m_left > 3) & (self.m_right > 3)
+        spread = jnp.where(finite, self.scale**2 * (second - first**2), np.inf)
+        return jnp.broadcast_to(spread, self.batch_shape)
 
 
 class Voigt(Family):

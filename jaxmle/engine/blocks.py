@@ -17,6 +17,7 @@ from jaxmle.engine import placement, precision
 from jaxmle.engine.problem import Problem
 from jaxmle.ir import compat
 from jaxmle.model.data import aligned_empty
+from jaxmle.model.lazy import Lazy
 from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.linalg import LARGEST_SWEPT
 
@@ -43,7 +44,8 @@ class Blocks:
         def take(array: Numeric, dtype: np.dtype) -> Numeric:
             if isinstance(array, jax.Array) and not self.on_cpu and not self.devices:
                 return jnp.take(array, padded(fits, width, fits.dtype), axis=0).astype(dtype)
-            return self.spread(padded(np.asarray(array)[index], width, dtype))
+            rows = np.asarray(array[index]) if isinstance(array, Lazy) else np.asarray(array)[index]
+            return self.spread(padded(rows, width, dtype))
 
         triples = zip(self.shared, self.problem.per_fit, self.problem.input_dtypes, strict=True)
         return tuple(take(array, dtype) if own else array for array, own, dtype in triples)

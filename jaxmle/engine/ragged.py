@@ -20,7 +20,8 @@ from jaxmle.engine.problem import Problem, Settings
 from jaxmle.engine.record import Record
 from jaxmle.model import binding
 from jaxmle.model.data import Each, column_names, concrete_on_host, numeric, owned
-from jaxmle.model.parameters import is_part
+from jaxmle.model.labels import aligned
+from jaxmle.model.parameters import is_part, own_name
 from jaxmle.solver.arrays import Numeric, Tree, array_module
 from jaxmle.solver.status import Status
 
@@ -52,6 +53,13 @@ def build_source(
     }
     if not _has_uneven(columns):
         return build_problem(settings, data, start, fixed, bounds)
+    # The copies are bare arrays, so their labels are read first.
+    start, fixed = binding.mapping(start, "start"), binding.mapping(fixed, "fixed")
+    settings.model.note_labels(start, fixed)
+    start, fixed = (
+        {n: aligned(v, settings.model.labels.get(n, ()), f"Entry {n!r}") for n, v in given.items()}
+        for given in (start, fixed)
+    )
     return Ragged(settings, _copied(columns), _copied(start), _copied(fixed), copy.deepcopy(bounds))
 
 
@@ -79,7 +87,8 @@ def update_source(
         return update_problem(source, x, data, start, fixed)
 
     old_start, old_fixed, bounds = record.request()
-    changes = binding.mapping(fixed, "fixed")
+    slots = record.layout.slots
+    changes = {own_name(n, slots): v for n, v in binding.mapping(fixed, "fixed").items()}
     if fixed is not None:
         freed = (k for k in list(old_fixed) if not changes or any(is_part(k, n) for n in changes))
         for name in freed:
@@ -192,6 +201,12 @@ class Ragged:
         return build_problem(
             self.settings, *_map(some, (self.data, self.start, self.fixed, self.bounds))
         )
+
+
+def one_of(source: Problem | Ragged, fit: int) -> Problem:
+    """One fit of a batch by itself."""
+    with precision.scope(source.settings.dtype):
+        return source.take(fit) if isinstance(source, Problem) else source.one(fit)
 
 
 def merged(source: Problem | Ragged, answer: Callable[[Fits, Problem], Tree]) -> Tree:

@@ -26,6 +26,7 @@ from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import SILENT
 from jaxmle.engine.reverse_communication import Ask, Opening, Service, run_on_host
 from jaxmle.model.bounds import allows
+from jaxmle.model.lazy import Lazy
 from jaxmle.objective import verification
 from jaxmle.objective.objective import Objective
 from jaxmle.solver.arrays import Numeric, Tree, lenient_promotion, take
@@ -61,8 +62,13 @@ def for_all_fits(
     )
     program = problem.executables.nested(function, problem.per_fit, *static)
     if problem.fits is not None:
-        return program(problem.inputs, x0, Bounds(*ends), *own)
+        return program(in_memory(problem.inputs), x0, Bounds(*ends), *own)
     return take(program(problem.inputs, x0, Bounds(*ends), *take(own, None)), 0)
+
+
+def in_memory(inputs: Inputs) -> Inputs:
+    """A traced program takes its data whole."""
+    return tuple(np.asarray(array) if isinstance(array, Lazy) else array for array in inputs)
 
 
 def each_fit(function: Callable[..., Tree], per_fit: PerFit, inputs: Inputs, *own: Numeric) -> Tree:

@@ -4,139 +4,130 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.display import summary
-from jaxmle.engine import evaluate
+from jaxmle.engine import precision
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.record import Record
-from jaxmle.objective.objective import Objective
+from jaxmle.inference import same_data
+from jaxmle.solver.solution import WORST_OK
 
 if TYPE_CHECKING:
     import pandas
 
-Fitted = tuple[Problem, Record]
-COUNT_SLACK = 1e-6  # for the rounding in a sum of frequencies
-
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Comparison(summary.Printable):
-    """Arrays with one element per fit, in the order given. A lower criterion is better."""
+    """Models compared on the same data. A lower criterion is better.
+
+    The arrays have one element for each model, in the order given. For batches, all but
+    `parameters` have a leading axis of fits, and are NaN where they rest on a fit that is not `ok`.
+
+    Attributes:
+        names: The models.
+        parameters: The number of free parameters.
+        loglik: W at the maximum.
+        aic: Akaike's information criterion.
+        aicc: AIC with the correction for small samples.
+        bic: The Bayesian information criterion.
+        weights: Akaike's weights, from AIC. They add up to 1.
+
+    Example:
+        >>> fit = jm.fit(jm.demo.ccn, jm.demo.CCN_DATA, {"C": 100, "k": 1})
+        >>> jm.compare(flat=fit.refit(fixed={"k": 0}), power=fit).best
+        'power'
+    """
 
     names: tuple[str, ...]
-    parameters: np.ndarray  # the number of free ones
+    parameters: np.ndarray
     loglik: np.ndarray
     aic: np.ndarray
-    aicc: np.ndarray  # AIC with the correction for small samples
+    aicc: np.ndarray
     bic: np.ndarray
-    weights: np.ndarray  # Akaike's, from AIC; they add up to 1
+    weights: np.ndarray
+
+    @property
+    def best(self) -> str | np.ndarray:
+        """The name with the lowest AIC; for batches an array, with "" where one is not `ok`."""
+        places = np.where(np.isnan(self.aic).any(axis=-1), -1, self.aic.argmin(axis=-1))
+        return np.array([*self.names, ""])[places] if places.ndim else self.names[places]
 
     def to_frame(self) -> "pandas.DataFrame":
-        """A pandas data frame with a row per fit."""
+        """Tabulate the comparison.
+
+        Returns:
+            A pandas data frame with a row for each model, or for batches each fit and model.
+
+        Example:
+            >>> fit = jm.fit(jm.demo.ccn, jm.demo.CCN_DATA, {"C": 100, "k": 1})
+            >>> jm.compare(power=fit).to_frame().shape
+            (1, 6)
+        """
         import pandas
 
         columns = dataclasses.asdict(self)
-        return pandas.DataFrame(columns, index=list(columns.pop("names")))
+        index = names = list(columns.pop("names"))
+        if self.aic.ndim > 1:
+            levels = range(len(self.aic)), names
+            index = pandas.MultiIndex.from_product(levels, names=["fit", "model"])
+        flat = {name: np.broadcast_to(a, self.aic.shape).ravel() for name, a in columns.items()}
+        return pandas.DataFrame(flat, index=index)
 
     def _summary(self) -> summary.Summary:
-        columns = zip(
-            self.names,
-            self.parameters,
-            self.loglik,
-            self.aic,
-            self.aicc,
-            self.bic,
-            self.weights,
-            strict=True,
-        )
+        if self.aic.ndim > 1:
+            return self._summary_of_batches()
+        scores = np.transpose([self.loglik, self.aic, self.aicc, self.bic])
         rows = [
-            [name, str(size), *(f"{v:.2f}" for v in scores), f"{weight:.3f}"]
-            for name, size, *scores, weight in columns
+            [name, str(self.parameters[i]), *map("{:.2f}".format, scores[i]), f"{weight:.3f}"]
+            for i, (name, weight) in enumerate(zip(self.names, self.weights, strict=True))
         ]
         header = ["model", "parameters", "W", "AIC", "AICc", "BIC", "weight"]
-        return summary.Summary(
-            f"Best by AIC: {self.names[self.aic.argmin()]}", "", [], [header, *rows]
-        )
+        return summary.Summary(f"Best by AIC: {self.best}", "", [], [header, *rows])
+
+    def _summary_of_batches(self) -> summary.Summary:
+        known = ~np.isnan(self.aic).any(axis=1)
+        wins = [
+            np.bincount(
+                scores[np.isfinite(scores).all(axis=1)].argmin(axis=1), minlength=len(self.names)
+            )
+            for scores in (self.aic, self.bic)
+        ]
+        rows = [
+            [name, str(self.parameters[i]), *(f"{count[i]:,}" for count in wins)]
+            for i, name in enumerate(self.names)
+        ]
+        header = ["model", "parameters", "best by AIC", "best by BIC"]
+        remark = f"{(~known).sum():,} are left out, as a fit is not ok." * (not known.all())
+        return summary.Summary(f"{len(known):,} comparisons", remark, [], [header, *rows])
 
 
-def compare(records: Mapping[str, Record], attached: Sequence[Fitted]) -> Comparison:
-    """The table for some fits, of which the `attached` ones still have their data."""
-    require_same_data(attached, "compare()")
+def compare(records: Mapping[str, Record], attached: Sequence[same_data.Sourced]) -> Comparison:
+    """The table for some fits or batches, of which the `attached` ones still have their data."""
+    if precision.under_transform():
+        raise TypeError("compare() cannot be used under jit, vmap or grad; use fit.aic or fit.bic.")
+    same_data.require_same_shape(list(records.values()), "compare()")
     size = np.array([record.layout.size for record in records.values()])
-    loglik, counts = np.array(
-        [(record.solution.loglik, record.observations) for record in records.values()], float
-    ).T
-    if len(attached) < len(records) and np.ptp(counts) > COUNT_SLACK:
+    fields = ((r.solution.loglik, r.observations, r.solution.status) for r in records.values())
+    loglik, counts, status = (np.stack(a, axis=-1).astype(float) for a in zip(*fields, strict=True))
+    ok = status <= WORST_OK
+    if ok.ndim > 1:
+        same_data.require_same_batches(attached, ok.all(axis=1), "compare()")
+    else:
+        singles = [(source, record) for source, record in attached if isinstance(source, Problem)]
+        same_data.require_same_data(singles, "compare()")
+    unequal = np.ptp(counts, axis=-1) > same_data.COUNT_SLACK
+    if len(attached) < len(records) and unequal.any():
+        odd = counts[unequal][0]
         raise ValueError(
-            f"compare() needs fits of the same data, but one has {counts.min():g} observations "
-            f"and another {counts.max():g}. If the data are the same, attach() them first."
+            f"compare() needs fits of the same data, but one has {odd.min():g} observations "
+            f"and another {odd.max():g}. If the data are the same, attach() them first."
         )
     # The data are the same, so all get one n, even if a model splits a row into several values.
-    count = np.fmin.reduce(counts)
+    count, loglik = np.fmin.reduce(counts, axis=-1, keepdims=True), np.where(ok, loglik, np.nan)
     aic, bic = 2 * size - 2 * loglik, np.log(np.maximum(count, 1)) * size - 2 * loglik
     with np.errstate(all="ignore"):
         aicc = aic + np.where(count <= size + 1, np.inf, 2 * size * (size + 1) / (count - size - 1))
-    odds = np.exp((aic.min() - aic) / 2)
-    return Comparison(tuple(records), size, loglik, aic, aicc, bic, odds / odds.sum())
-
-
-def require_same_data(fits: Sequence[Fitted], call: str) -> None:
-    """The observed values must be equal; for bare log-densities, the columns that both read."""
-    if any(problem.likelihood.weighted for problem, _ in fits):
-        raise ValueError(f"{call} cannot use fits with `weights`: their W is no log-likelihood.")
-    for other in fits[1:]:
-        if difference := _difference(fits[0], other):
-            raise ValueError(f"{call} needs fits of the same data, but {difference}.")
-
-
-def _difference(*pair: Fitted) -> str:
-    """How the data of two fits differ, if they do."""
-    problems = [problem for problem, _ in pair]
-    counts = [float(record.observations) for _, record in pair]
-    unequal = f"one has {counts[0]:g} observations and another {counts[1]:g}"
-    unequal *= abs(counts[0] - counts[1]) > COUNT_SLACK
-    terms = [[t for t in problem.likelihood.terms if t.observations] for problem in problems]
-    first, second = map(_frequencies, problems)
-    if first != second:
-        return unequal or "their `frequencies` differ"
-    if all(term.family for own in terms for term in own):
-        one, other = (np.sort(evaluate.call(p, _values, r.solution.x)) for p, r in pair)
-        same = one.shape == other.shape and np.allclose(one, other, 1e-12, 0, equal_nan=True)
-        return "" if same else unequal or "their observed values differ"
-
-    elements = {sum(term.observations for term in own) for own in terms}
-    if unequal and len(elements) > 1:
-        return unequal
-    ours, theirs = map(_columns, problems)
-    if ours and theirs and not any(_equal(a, b) for a in ours.values() for b in theirs.values()):
-        return "they have no column in common"
-    differing = (
-        label
-        for label, column in ours.items()
-        if label in theirs and column.shape == theirs[label].shape
-        if not _equal(column, theirs[label])
-    )
-    return next((f"their {label!r} differs" for label in differing), "")
-
-
-def _equal(one: np.ndarray, other: np.ndarray) -> bool:
-    return np.array_equal(one, other, equal_nan=True)
-
-
-def _columns(problem: Problem) -> dict[str, np.ndarray]:
-    columns = problem.likelihood.structure.columns.values()
-    return {c.label: np.asarray(problem.inputs[c.position]) for c in columns if c.label}
-
-
-def _frequencies(problem: Problem) -> set[bytes]:
-    """The distinct arrays of frequencies, whichever terms they are for."""
-    positions = map(problem.likelihood.structure.position_of_frequencies, problem.likelihood.terms)
-    arrays = (np.asarray(problem.inputs[i], float) for i in positions if i is not None)
-    return {array.tobytes() for array in arrays if np.any(array != 1)}
-
-
-def _values(objective: Objective, x: jax.Array) -> jax.Array:
-    terms = objective.likelihood.structure.observed_terms
-    return jnp.concatenate([jnp.ravel(objective.observed(x, term)[0]) for term in terms])
+    odds = np.exp((aic.min(axis=-1, keepdims=True) - aic) / 2)
+    weights = odds / odds.sum(axis=-1, keepdims=True)
+    return Comparison(tuple(records), size, loglik, aic, aicc, bic, weights)

@@ -1,23 +1,20 @@
 """CLs upper limits on a signal strength, with the statistic q̃ (Cowan and others, 2011)."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.display import studies, summary
-from jaxmle.distributions import Distribution, Extended
-from jaxmle.engine import evaluate
-from jaxmle.engine.derive import Terms, derive_problem
+from jaxmle.engine import evaluate, precision
 from jaxmle.engine.problem import Problem
-from jaxmle.inference import few_counts, interval, simulation, toy_limit
+from jaxmle.inference import asymptotic_cls, few_counts, interval, simulation, toy_limit
+from jaxmle.inference.differentiable_limit import differentiable_limits
 from jaxmle.inference.root_search import interval_ends
 from jaxmle.inference.strength import BANDS, StrengthProfile
-from jaxmle.model.terms import Observed
-from jaxmle.objective.objective import Objective
 from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.solution import Solution
 from jaxmle.warning import warn
@@ -29,9 +26,15 @@ FARTHEST = 1e6  # times the expected limit; data that exclude nothing up to ther
 PLOTTED = 60  # strengths on the asymptotic curves
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["observed", "error", "expected"],
+    meta_fields=["name", "cl", "method"],
+    drop_fields=["_curves"],
+)
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Limit(summary.Printable):
-    """An upper limit on a signal strength.
+    """An upper limit on a signal strength. It is a pytree, so it can be returned from `jit`.
 
     Attributes:
         name: The parameter.
@@ -40,22 +43,54 @@ class Limit(summary.Printable):
         error: The Monte Carlo error of `observed`, which is 0 if the limit is asymptotic.
         expected: The limits to expect with no signal, at -2σ, -1σ, the median, +1σ and +2σ.
         method: "asymptotic", or the number of toys.
+
+    Example:
+        >>> def count(n, signal):
+        ...     return jm.observe(n, jm.distributions.Poisson(signal + 50))
+        >>> jm.fit(count, {"n": 50}, {"signal": 1}).upper_limit("signal")
+        signal < 15.17 at 95% CL (CLs, asymptotic)...
     """
 
     name: str
     cl: float
-    observed: float
-    error: float
-    expected: np.ndarray
+    observed: Numeric
+    error: Numeric
+    expected: Numeric
     method: str
     # Strengths, and CLs at each: the observed, and then the five expected.
-    _curves: Callable[[], tuple[np.ndarray, np.ndarray]]
+    _curves: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw CLs against the parameter, with its expected bands, and return the axes."""
+        """Draw CLs against the parameter, with its expected bands.
+
+        Args:
+            ax: The axes to draw on. By default a new figure is made.
+
+        Returns:
+            The axes.
+
+        Raises:
+            ValueError: If the limit comes from `jit`, `vmap` or `grad`.
+
+        Example:
+            >>> def count(n, signal):
+            ...     return jm.observe(n, jm.distributions.Poisson(signal + 50))
+            >>> jm.fit(count, {"n": 50}, {"signal": 1}).upper_limit("signal").plot().get_ylabel()
+            'CLs'
+        """
+        if self._curves is None:
+            raise ValueError(
+                "A limit from jit, vmap or grad has only its numbers. To plot it, call "
+                "upper_limit() outside."
+            )
         return studies.limit(ax, self.name, *self._curves(), 1 - self.cl, self.observed)
 
     def _summary(self) -> summary.Summary:
+        if isinstance(self.observed, jax.core.Tracer):
+            return summary.Summary(f"A traced limit on {self.name}", "", [], [])
+        if np.ndim(self.observed):
+            title = f"{self.observed.size:,} limits on {self.name} at {100 * self.cl:g}% CL"
+            return summary.Summary(title, "", [], [])
         table = [
             ["", "-2σ", "-1σ", "median", "+1σ", "+2σ"],
             ["expected", *(f"{value:.4g}" for value in self.expected)],
@@ -74,16 +109,27 @@ def upper_limit(
     if toys is not None:
         simulation.check_request(toys, seed)
     index = problem.layout.position(name)
-    if not problem.lower[index] <= 0 < problem.upper[index]:
+    allowed = (problem.lower[index] <= 0) & (problem.upper[index] > 0)
+    if not isinstance(allowed, jax.core.Tracer) and not allowed:
         raise ValueError(
             f"A limit is on a signal that may be absent, so the bounds of {name!r} must allow 0."
         )
+    if precision.under_transform() and isinstance(solution.x, np.ndarray):
+        with jax.core.eval_context():  # a fit that was made before a transform is a constant in it
+            return upper_limit(problem, solution, name, cl, toys, seed)
+    if precision.under_transform():
+        if toys is not None:
+            raise TypeError("upper_limit() cannot draw toys under jit, vmap or grad.")
+        seen, bands = differentiable_limits(problem, solution, index, float(cl))
+        return Limit(name, cl, seen, jax.numpy.zeros_like(seen), bands, "asymptotic")
     lower = np.where(np.arange(problem.layout.size) == index, 0, problem.lower)
     problem = problem.with_covariance("hessian")
     data = StrengthProfile(
         problem._replace(lower=lower, start=np.maximum(solution.x, lower)), index
     )
-    asimov = StrengthProfile(_asimov(data.problem, data.without_signal), index)
+    arrays = evaluate.call(data.problem, asymptotic_cls.distributions, data.without_signal)
+    average = asymptotic_cls.asimov_problem(data.problem, data.without_signal, arrays)
+    asimov = StrengthProfile(average, index)
     expected = _expected_limits(asimov, cl)
     observed = _observed_limit(data, asimov, cl, expected)
     data.profiler.report_better_maximum()
@@ -115,19 +161,13 @@ def upper_limit(
 
 def _cls(data: StrengthProfile, asimov: StrengthProfile, values: np.ndarray) -> np.ndarray:
     """The asymptotic CLs at each strength: the observed, and then that of each band."""
-    from scipy.special import log_ndtr
-
     seen, usual = data.root(values), asimov.root(values)
-    beyond = (seen**2 - usual**2) / (2 * np.maximum(usual, 1e-300))
-    bands = np.broadcast_to(-BANDS[:, None], (len(BANDS), len(values)))
-    distances = np.vstack([np.where(seen <= usual, seen - usual, beyond), bands])
-    return np.exp(log_ndtr(-distances - usual) - log_ndtr(-distances))
+    bands = asymptotic_cls.log_cls_at(-BANDS[:, None], usual)
+    return np.exp(np.vstack([asymptotic_cls.log_cls(seen, usual), bands]))
 
 
 def _expected_limits(asimov: StrengthProfile, cl: float) -> np.ndarray:
-    from scipy.special import ndtr, ndtri
-
-    roots = BANDS - ndtri((1 - cl) * ndtr(BANDS))
+    roots = asymptotic_cls.expected_roots(cl)
     expected = interval_ends(asimov.profiler, [asimov.index] * len(BANDS), roots**2 / 2)[0, :, 1]
     if not np.all(expected < asimov.highest):
         raise ValueError(
@@ -154,29 +194,3 @@ def _observed_limit(
             )
         high = min(2 * high, data.highest)
     return brentq(excess, 1e-3 * expected[0], high, rtol=1e-7, xtol=1e-9 * high)
-
-
-def _asimov(problem: Problem, point: np.ndarray) -> Problem:
-    """The problem whose W is the mean of W over the data that `point` would give."""
-    terms = problem.likelihood.structure.observed_terms
-    arrays = evaluate.call(problem, _distributions, point)
-
-    def expected(old: Terms, _: dict[str, Numeric]) -> Terms:
-        return {
-            term.name: _expected_log_prob(term.distribution(own), old[term.name])
-            for term, own in zip(terms, arrays, strict=True)
-        }
-
-    return derive_problem(problem, point, expected)._replace(lower=problem.lower)
-
-
-def _expected_log_prob(source: Distribution, term: Observed) -> jax.Array:
-    other = term.distribution
-    if isinstance(source, Extended) and isinstance(other, Extended) and not np.any(source.amounts):
-        return -other.total  # there are no events, and so no shape to average over
-    return jax.tree.map(jnp.asarray, source).expected_log_prob(other, term.value)
-
-
-def _distributions(objective: Objective, x: jax.Array) -> list[list[jax.Array]]:
-    terms = objective.likelihood.structure.observed_terms
-    return [jax.tree.leaves(objective.observed(x, term)[1]) for term in terms]

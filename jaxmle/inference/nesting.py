@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,16 +18,23 @@ import numpy as np
 
 from jaxmle.engine import evaluate
 from jaxmle.engine.record import Record
-from jaxmle.inference.comparison import Fitted
-from jaxmle.inference.profiler import Profiler
+from jaxmle.inference.profiler import scales_of
+from jaxmle.inference.same_data import Fitted
 from jaxmle.ir import derivatives
-from jaxmle.model.parameters import scalar_name
+from jaxmle.model.likelihood import Likelihood
+from jaxmle.model.parameters import Layout, scalar_names
 from jaxmle.objective.objective import Objective
+from jaxmle.solver.arrays import Numeric, array_module
 
 MOST_RENAMINGS = 120  # ways of matching the null's parameters to those with other names
 MOST_SWITCHES = 20  # parameters that are each tried as the one that turns the others off
 MOST_EVALUATIONS = 60  # of one least-squares search
 FAR = (40.0, 1e13)  # where a logarithm, and a number such as a dispersion, has reached its limit
+SPECIAL = (0.0, 1.0, *(sign * size for size in FAR for sign in (1, -1)))
+
+Box = tuple[Numeric, Numeric]  # the alternative's bounds
+# For each of the alternative's scalars: where in `pool` its value is, and whether it is held.
+Guess = tuple[tuple[int, ...], tuple[bool, ...]]
 
 
 class Null(NamedTuple):
@@ -62,44 +69,30 @@ class _Search:
         (self.null, self.small), (self.problem, large) = null, alternative
         self.best, self.height = np.asarray(large.solution.x), float(self.small.solution.loglik)
         self.lower, self.upper = self.problem.lower, self.problem.upper
-        self.scales = Profiler(self.problem, large.solution).scales()[0]
+        self.scales = scales_of(jax.tree.map(np.asarray, large.solution))
         self.eps = float(np.finfo(self.best.dtype).eps)
 
     def is_null(self, point: np.ndarray) -> bool:
         """Whether a point is allowed, and has the null's W."""
-        if not np.all((self.lower <= point) & (point <= self.upper) & np.isfinite(point)):
-            return False
-        return abs(self._value(point) - self.height) < 1e-6 + 1e3 * self.eps * abs(self.height)
+        allowed = is_allowed(point, self.lower, self.upper)
+        return bool(allowed and same_height(self._value(point), self.height, point.dtype))
 
     def by_values(self, far: bool) -> Found | None:
-        """Give the null's values to some of the parameters, and special values to the rest."""
-        names, values = self.problem.layout.names, _scalars(self.small)
-        idle = np.asarray(self.small.solution.direction) != 0
-        varied = [n for n, flag in zip(self.small.layout.names, idle, strict=True) if not flag]
-        renamed = [name for name in varied if name not in names]
-        spare = [i for i, name in enumerate(names) if name not in values]
-        specials = (
-            [sign * size for size in FAR for sign in (1, -1)]
-            if far
-            else [0.0, self.lower, self.upper, 1.0]
-        )
-        for places in itertools.islice(itertools.permutations(spare, len(renamed)), MOST_RENAMINGS):
-            base = np.array([values.get(n, v) for n, v in zip(names, self.best, strict=True)])
-            base[list(places)] = [values[name] for name in renamed]
-            rest = np.isin(np.arange(len(names)), np.setdiff1d(spare, places))
-            held = np.array([n not in varied and i not in places for i, n in enumerate(names)])
-            switches = np.eye(len(names), dtype=bool)[rest][:MOST_SWITCHES]
-            for special, mask in itertools.product(specials, [*switches, rest]):
-                point = np.where(mask, special, base).astype(self.best.dtype)
-                if self.is_null(point):
-                    return point, held
+        """Try each of the `guesses`."""
+        layout, idle = self.small.layout, np.asarray(self.small.solution.direction) != 0
+        varied = [name for name, flag in zip(layout.names, idle, strict=True) if not flag]
+        scalars = scalars_of(jax.tree.map(np.asarray, self.small))
+        values = pool(scalars, self.best, self.lower, self.upper)
+        for sources, held in guesses(layout, varied, self.problem.layout, far):
+            if self.is_null(point := values[list(sources)]):
+                return point, np.array(held)
         return None
 
     def by_rows(self) -> Found | None:
         """Match the log-densities of the rows by least squares, for any other parametrisation."""
         x = np.asarray(self.small.solution.x)
         several = max(len(p.likelihood.terms) for p in (self.null, self.problem)) > 1
-        for rows in map(_Rows, (False, True) if several else (False,)):
+        for rows in map(Rows, (False, True) if several else (False,)):
             target = np.asarray(evaluate.call(self.null, rows, x))
             if target.shape != evaluate.call(self.problem, rows, self.best).shape:
                 continue
@@ -112,30 +105,18 @@ class _Search:
         return None
 
     def described(self, point: np.ndarray, held: np.ndarray) -> Null:
-        """Tell the parameters that have no effect from those that are on a bound or at a limit."""
-        height = self._value(point)
-
-        def changes(i: int, *values: float) -> bool:
-            moved = (self._moved(point, i, value) for value in values)
-            slack = 1e-9 + 500 * self.eps * abs(height)
-            return any(abs(self._value(other) - height) > slack for other in moved)
-
-        flat, at_limit = np.zeros_like(held), np.zeros_like(held)
-        for i in np.flatnonzero(held).tolist():
-            if not changes(i, point[i] - self.scales[i], point[i] + self.scales[i]):
-                at_limit[i] = changes(i, self.best[i])
-                flat[i] = not at_limit[i]
-        # W ignores the sign of a width, so zero is its bound whether or not that is declared.
-        at_end = (point <= self.lower) | (point >= self.upper) | at_limit
-        if (even := self.problem.likelihood.symmetries.even) is not None:
-            at_end |= even & (point == 0)
-        return Null(point, held, flat, held & ~flat & at_end)
+        """See the function `described`."""
+        box, tried = (self.lower, self.upper), np.flatnonzero(held)
+        heights = np.array(
+            list(map(self._value, probes(point, self.best, self.scales, box, tried)))
+        )
+        return described(self.problem.likelihood, point, held, box, tried, heights)
 
     def _value(self, point: np.ndarray) -> float:
         return float(evaluate.call(self.problem, Objective.value, point))
 
-    def _slopes(self, rows: "_Rows", point: np.ndarray) -> np.ndarray:
-        slopes = evaluate.call(self.problem, _Slopes(rows), point)
+    def _slopes(self, rows: "Rows", point: np.ndarray) -> np.ndarray:
+        slopes = evaluate.call(self.problem, Slopes(rows), point)
         return np.where(np.isfinite(np.asarray(slopes)), slopes, 0) * self.scales
 
     def _moved(self, point: np.ndarray, i: int, value: float) -> np.ndarray:
@@ -156,7 +137,7 @@ class _Search:
                     yield self._moved(self.best, i, value), np.arange(len(every)) != i
 
     def _matched(
-        self, rows: "_Rows", target: np.ndarray, start: np.ndarray, free: np.ndarray
+        self, rows: "Rows", target: np.ndarray, start: np.ndarray, free: np.ndarray
     ) -> np.ndarray | None:
         from scipy.optimize import least_squares
 
@@ -175,8 +156,8 @@ class _Search:
             return self._slopes(rows, at(z))[:, free]
 
         def matches(point: np.ndarray) -> bool:
-            gap = np.abs(evaluate.call(self.problem, rows, point) - target)
-            return bool(np.all(gap < self.eps**0.4 * (1 + np.abs(target)))) and self.is_null(point)
+            gap = evaluate.call(self.problem, rows, point) - target
+            return bool(rows_match(gap, target)) and self.is_null(point)
 
         z = np.zeros(len(scales))
         if len(z) and np.isfinite(residuals(z)).all():
@@ -195,7 +176,7 @@ class _Search:
             point = moved if matches(moved := self._moved(point, i, value)) else point
         return point
 
-    def _lasts(self, rows: "_Rows", point: np.ndarray) -> bool:
+    def _lasts(self, rows: "Rows", point: np.ndarray) -> bool:
         """Whether the rows also match for other data. With so few, any could be matched."""
         problems = self.null, self.problem
         if all(t.family or not t.observations for p in problems for t in p.likelihood.terms):
@@ -212,30 +193,114 @@ class _Search:
             found.append(evaluate.call(problem._replace(inputs=tuple(inputs)), rows, x))
         return bool(common) and np.allclose(found[0], found[1], self.eps**0.25, equal_nan=True)
 
-    def _held(self, rows: "_Rows", point: np.ndarray) -> np.ndarray | None:
+    def _held(self, rows: "Rows", point: np.ndarray) -> np.ndarray | None:
         """What stays put as the null's parameters vary; None if the alternative cannot follow."""
-        theirs = evaluate.call(self.null, _Slopes(rows), np.asarray(self.small.solution.x))
-        ours = self._slopes(rows, point)
-        lengths = np.linalg.norm(theirs, axis=0)
-        theirs = theirs[:, lengths > 0] / lengths[lengths > 0]
-        moves, slack = np.linalg.lstsq(ours, theirs, rcond=self.eps**0.5)[0], self.eps**0.25
-        if not np.all(np.abs(ours @ moves - theirs) < slack):
-            return None
-        return np.all(np.abs(moves) <= slack * np.abs(moves).max(axis=0), axis=1)
+        theirs = evaluate.call(self.null, Slopes(rows), np.asarray(self.small.solution.x))
+        follows, held = followed(self._slopes(rows, point), theirs)
+        return held if follows else None
 
 
-def _scalars(record: Record) -> dict[str, float]:
-    """The value of every scalar parameter, free or fixed, by name."""
-    arrays = record.layout.unpack(np.asarray(record.solution.x), record.fixed)
-    return {
-        scalar_name(slot, i): value
-        for slot, array in zip(record.layout.slots, arrays, strict=True)
-        for i, value in enumerate(np.ravel(array))
-    }
+# What follows works on NumPy's arrays and on JAX's, for `embedding` shares it.
+
+
+def scalars_of(record: Record) -> Numeric:
+    """The value of every scalar parameter, free or fixed, along the last axis."""
+    arrays = record.layout.unpack(record.solution.x, record.fixed)
+    sizes = (math.prod(slot.shape) for slot in record.layout.slots)
+    flat = [a.reshape(*record.shape, size) for a, size in zip(arrays, sizes, strict=True)]
+    return array_module(*flat).concatenate([*flat, record.solution.x[..., :0]], axis=-1)
+
+
+def pool(scalars: Numeric, best: Numeric, lower: Numeric, upper: Numeric) -> Numeric:
+    """The values that guesses are made of."""
+    xp = array_module(scalars, best, lower, upper)
+    return xp.concatenate([scalars, best, lower, upper, np.array(SPECIAL)]).astype(best.dtype)
+
+
+def guesses(null: Layout, varied: Sequence[str], alternative: Layout, far: bool) -> Iterator[Guess]:
+    """Give the null's values to some of the parameters, and special values to the rest."""
+    known = {name: i for i, name in enumerate(n for s in null.slots for n in scalar_names(s))}
+    names, size = alternative.names, alternative.size
+    best, lower, upper = len(known) + np.arange(3 * size).reshape(3, size)
+    zero, one, *limits = len(known) + 3 * size + np.arange(len(SPECIAL))
+    renamed = [known[name] for name in varied if name not in names]
+    spare = [i for i, name in enumerate(names) if name not in known]
+    seen = set()
+    for places in itertools.islice(itertools.permutations(spare, len(renamed)), MOST_RENAMINGS):
+        base = np.array([known.get(name, own) for name, own in zip(names, best, strict=True)])
+        base[list(places)] = renamed
+        rest = np.isin(np.arange(size), np.setdiff1d(spare, places))
+        held = tuple(name not in varied and i not in places for i, name in enumerate(names))
+        masks = [*np.eye(size, dtype=bool)[rest][:MOST_SWITCHES], rest]
+        for special, mask in itertools.product(limits if far else [zero, lower, upper, one], masks):
+            if (guess := (tuple(np.where(mask, special, base).tolist()), held)) not in seen:
+                seen.add(guess)
+                yield guess
+
+
+def is_allowed(point: Numeric, lower: Numeric, upper: Numeric) -> Numeric:
+    """Whether a point is finite and within the bounds."""
+    return ((lower <= point) & (point <= upper) & (abs(point) < np.inf)).all()
+
+
+def same_height(value: Numeric, height: Numeric, dtype: np.dtype) -> Numeric:
+    """Whether W at a point is the null's."""
+    return abs(value - height) < 1e-6 + 1e3 * float(np.finfo(dtype).eps) * abs(height)
+
+
+def rows_match(gap: Numeric, target: Numeric) -> Numeric:
+    """Whether the log-densities at a point, which are `gap` from the null's, are the same."""
+    return (abs(gap) < float(np.finfo(gap.dtype).eps) ** 0.4 * (1 + abs(target))).all()
+
+
+def followed(ours: Numeric, theirs: Numeric) -> tuple[Numeric, Numeric]:
+    """Whether the alternative's rows can follow the null's, and which parameters then stay put.
+
+    The arguments are the derivatives of both models' rows in their own parameters.
+    """
+    xp, eps = array_module(ours, theirs), float(np.finfo(theirs.dtype).eps)
+    if not theirs.shape[1]:
+        return xp.array(True), xp.ones(ours.shape[1], bool)
+    lengths = xp.linalg.norm(theirs, axis=0)
+    theirs = xp.where(lengths > 0, theirs / xp.where(lengths > 0, lengths, 1), 0)
+    moves, slack = xp.linalg.lstsq(ours, theirs, rcond=eps**0.5)[0], eps**0.25
+    follows = (abs(ours @ moves - theirs) < slack).all()
+    return follows, (abs(moves) <= slack * abs(moves).max(axis=0)).all(axis=1)
+
+
+def probes(point: Numeric, best: Numeric, scales: Numeric, box: Box, tried: np.ndarray) -> Numeric:
+    """The point, and then with each `tried` parameter an error down, one up, and at its best."""
+    xp, moves = array_module(point, best), np.eye(len(point), dtype=bool)[tried]
+    places = (xp.clip(place, *box) for place in (point - scales, point + scales, best))
+    moved = [xp.where(moves, place, point) for place in places]
+    return xp.concatenate([point[None], *moved]).astype(point.dtype)
+
+
+def described(
+    likelihood: Likelihood,
+    point: Numeric,
+    held: Numeric,
+    box: Box,
+    tried: np.ndarray,
+    heights: Numeric,
+) -> Null:
+    """Tell the parameters that have no effect from those that are on a bound or at a limit.
+
+    `heights` are W at the `probes`.
+    """
+    slack = 1e-9 + min(500 * float(np.finfo(point.dtype).eps), 5e-7) * abs(heights[0])
+    changes = (abs(heights[1:] - heights[0]) > slack).reshape(3, len(tried), 1)
+    down, up, at_best = (changes & np.eye(len(point), dtype=bool)[tried]).any(axis=1)
+    level = held & ~down & ~up
+    flat, at_end = level & ~at_best, (point <= box[0]) | (point >= box[1]) | (level & at_best)
+    # W ignores the sign of a width, so zero is its bound whether or not that is declared.
+    if (even := likelihood.symmetries.even) is not None:
+        at_end |= even & (point == 0)
+    return Null(point, held, flat, held & ~flat & at_end)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rows:
+class Rows:
     """All the log-densities of a model in one vector, in an order that two models may share."""
 
     merge: bool  # whether to add up the terms of one shape, whatever their order
@@ -254,8 +319,10 @@ class _Rows:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Slopes:
-    rows: _Rows
+class Slopes:
+    """The derivatives of the rows in the parameters."""
+
+    rows: Rows
 
     def __call__(self, objective: Objective, x: jax.Array) -> jax.Array:
         slopes: jax.Array = derivatives.jacobian(functools.partial(self.rows, objective), x)

@@ -8,6 +8,7 @@ from jaxmle.engine import driver, precision
 from jaxmle.engine.executor import Executor
 from jaxmle.engine.host_executor import HostExecutor
 from jaxmle.engine.problem import Problem
+from jaxmle.solver.arrays import Numeric, array_module, diagonals
 from jaxmle.solver.maximise import Outcome
 from jaxmle.solver.records import Bounds, SolverOptions
 from jaxmle.solver.solution import Solution
@@ -108,16 +109,7 @@ class Profiler:
 
     def scales(self) -> np.ndarray:
         """For each parameter, a first guess at the distance over which W falls by a half."""
-        top = self.top
-        with np.errstate(all="ignore"):
-            stiffness = np.abs(np.diagonal(top.hessian, axis1=1, axis2=2))
-            by_slope = np.where(
-                top.held, 1 / np.fmax(2 * np.abs(top.score), np.sqrt(stiffness)), np.nan
-            )
-        scales = np.ones_like(top.x)
-        for guess in (0.01 * np.abs(top.x), by_slope, top.errors):
-            scales = np.where(np.isfinite(guess) & (guess > 0), guess, scales)
-        return scales
+        return scales_of(self.top)
 
     def regression(self, indices: list[int]) -> np.ndarray:
         """How all parameters of a single fit follow these, to first order: (len(indices), p)."""
@@ -182,10 +174,22 @@ class Profiler:
         return better
 
 
-def has_height(solution: Solution) -> np.ndarray:
+def scales_of(top: Solution) -> Numeric:
+    """For each parameter, a first guess at the distance over which W falls by a half."""
+    xp = array_module(top.x)
+    with np.errstate(all="ignore"):
+        steepness = xp.fmax(2 * abs(top.score), xp.sqrt(abs(diagonals(top.hessian))))
+        by_slope = xp.where(top.held, 1 / steepness, np.nan)
+    scales = xp.ones_like(top.x)
+    for guess in (0.01 * abs(top.x), by_slope, top.errors):
+        scales = xp.where(xp.isfinite(guess) & (guess > 0), guess, scales)
+    return scales
+
+
+def has_height(solution: Solution) -> Numeric:
     """Whether a fit inside a profile or of a toy reached the top of W.
 
     A negative density there does not count against it. A profile may run into one, and leaving
     out the toys that do would bias the rest.
     """
-    return solution.at_top | (solution.cause == Cause.NEGATIVE)
+    return solution.at_top | (solution.cause == Cause.NEGATIVE.value)

@@ -1,35 +1,71 @@
 """The likelihood-ratio test of a null model inside a larger one."""
 
 import dataclasses
+import functools
 import itertools
-import math
+from collections.abc import Sequence
 
+import jax
+import jax.scipy.special
 import numpy as np
 
 from jaxmle.display import summary
 from jaxmle.engine.problem import Problem
+from jaxmle.engine.ragged import Ragged
 from jaxmle.engine.record import Record
 from jaxmle.inference import simulation
-from jaxmle.inference.comparison import Fitted, require_same_data
 from jaxmle.inference.nesting import Null, find_null
 from jaxmle.inference.profiler import has_height
+from jaxmle.inference.same_data import Fitted, require_same_data, require_unweighted
+from jaxmle.model.likelihood import Likelihood
+from jaxmle.solver.arrays import Numeric, array_module
+from jaxmle.solver.solution import Solution
+from jaxmle.solver.status import Status
 from jaxmle.warning import warn
 
 TOYS = 1999
 SCAN = 40  # starts for a parameter that the null does not identify, and 150 for several
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["statistic", "dof", "pvalue", "significance"],
+    meta_fields=["method"],
+)
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Ratio(summary.Printable):
-    """A small `pvalue` rejects the null."""
+    """A likelihood-ratio test. It is a pytree, so it can be returned from `jit`.
 
-    statistic: float  # twice the gain in W
-    dof: int
-    pvalue: float
-    significance: float  # in σ; for one tested parameter, the root of the statistic
+    For batches the numbers are arrays, with NaN for a pair of fits that cannot be tested.
+
+    Attributes:
+        statistic: Twice the gain in W.
+        dof: The degrees of freedom. For batches it is one number, unless it differs by fit.
+        pvalue: The chance of so large a statistic under the null. A small one rejects the null.
+        significance: The same in σ. For one tested parameter it is the root of the statistic.
+        method: What the statistic was judged against.
+
+    Example:
+        >>> fit = jm.fit(jm.demo.ccn, jm.demo.CCN_DATA, {"C": 100, "k": 1})
+        >>> jm.likelihood_ratio(fit.refit(fixed={"k": 1}), fit).method
+        'χ²(1)'
+    """
+
+    statistic: Numeric
+    dof: Numeric
+    pvalue: Numeric
+    significance: Numeric
     method: str
 
     def _summary(self) -> summary.Summary:
+        if isinstance(self.statistic, jax.core.Tracer):
+            return summary.Summary("A traced likelihood ratio", "", [], [])
+        if np.ndim(self.statistic):
+            p = np.asarray(self.pvalue)
+            counts = ", ".join(f"{(p < level).sum():,} with p < {level}" for level in (0.05, 0.001))
+            missing = f" {np.isnan(p).sum():,} could not be tested." * bool(np.isnan(p).any())
+            remark = f"Judged against {self.method}.{missing}"
+            return summary.Summary(f"{p.size:,} likelihood ratios: {counts}", remark, [], [])
         return summary.Summary(
             f"Likelihood ratio: 2ΔW = {self.statistic:.4g} on {self.dof} degrees of freedom, "
             f"p = {self.pvalue:.3g}, {self.significance:.2f}σ",
@@ -51,24 +87,15 @@ def likelihood_ratio(
 
     require_same_data([null, alternative], "likelihood_ratio()")
     (_, small), (problem, large) = null, alternative
-    if any(one.likelihood.clustered for one, _ in (null, alternative)):
+    idle = np.count_nonzero(small.solution.direction)
+    dof = int(degrees_of_freedom((null[0], problem), idle))
+    if np.isnan(statistic := float(gain(small.solution, large.solution))):
         raise ValueError(
-            "likelihood_ratio() cannot use fits with `clusters`: their rows are not independent, "
-            "so the gain in W is no χ². Use interval(), which is corrected."
+            "The null fits better than the alternative, by "
+            f"{small.solution.loglik - large.solution.loglik:.3g} in W. Either it is no special "
+            "case of the alternative, or that is at a lower maximum: try restart()."
         )
-    dof = large.layout.size - small.layout.size + int(np.count_nonzero(small.solution.direction))
-    statistic = 2 * float(large.solution.loglik - small.solution.loglik)
-    if dof < 1:
-        raise ValueError(
-            "The alternative must have more free parameters than the null. Give the null first, "
-            "or use compare()."
-        )
-    if statistic < -1e-5 - 1e-12 * abs(float(large.solution.loglik)):
-        raise ValueError(
-            f"The null fits better than the alternative, by {-statistic / 2:.3g} in W. Either it "
-            "is no special case of the alternative, or that is at a lower maximum: try restart()."
-        )
-    statistic, place = max(statistic, 0.0), find_null(null, alternative)
+    place = find_null(null, alternative)
     on_bound = np.count_nonzero(place.on_bound)
 
     if toys is not None or place.flat.any() or on_bound > 1:
@@ -88,22 +115,74 @@ def likelihood_ratio(
             method,
         )
 
-    log_half = float(stats.chi2.logsf(statistic, dof)) - math.log(2)
-    if on_bound:
-        fewer = stats.chi2.logsf(statistic, dof - 1) - math.log(2) if dof > 1 else -np.inf
-        log_half = float(np.logaddexp(log_half, fewer))
+    chance, sigma = asymptotic(np.float64(statistic), dof, on_bound > 0)
+    return Ratio(statistic, dof, float(chance), float(sigma), reference(dof, on_bound > 0))
+
+
+def likelihood_of(source: Problem | Ragged) -> Likelihood:
+    """That of a problem, or of one group of a ragged batch."""
+    return (source if isinstance(source, Problem) else source.groups[0][1]).likelihood
+
+
+def is_only_idle(null: Solution) -> Numeric:
+    """Whether all that a fit fails to identify is parameters with no effect on W."""
+    curved = ((null.direction != 0)[..., None] & (null.hessian != 0)).any(axis=(-2, -1))
+    return (null.status == Status.NOT_IDENTIFIED.value) & ~curved
+
+
+def degrees_of_freedom(sources: Sequence[Problem | Ragged], idle: Numeric) -> Numeric:
+    """For a null with so many `idle` parameters. It refuses models that allow no test."""
+    small, large = likelihoods = [likelihood_of(source) for source in sources]
+    require_unweighted(likelihoods, "likelihood_ratio()")
+    if small.clustered or large.clustered:
+        raise ValueError(
+            "likelihood_ratio() cannot use fits with `clusters`: their rows are not independent, "
+            "so the gain in W is no χ². Use interval(), which is corrected."
+        )
+    if large.layout.size - small.layout.size + np.max(idle, initial=0) < 1:
+        raise ValueError(
+            "The alternative must have more free parameters than the null. Give the null first, "
+            "or use compare()."
+        )
+    return large.layout.size - small.layout.size + idle
+
+
+def gain(null: Solution, alternative: Solution) -> Numeric:
+    """Twice the gain in W, or NaN if it is a loss beyond rounding."""
+    xp = array_module(null.loglik, alternative.loglik)
+    rounding = max(1e-12, *(16 * float(np.finfo(s.x.dtype).eps) for s in (null, alternative)))
+    with np.errstate(invalid="ignore"):
+        statistic = 2 * (alternative.loglik - null.loglik)
+    is_gain = statistic >= -1e-5 - rounding * abs(alternative.loglik)
+    return xp.where(is_gain, xp.where(statistic > 0, statistic, 0), np.nan)
+
+
+def asymptotic(statistic: Numeric, dof: int, on_bound: Numeric) -> tuple[Numeric, Numeric]:
+    """The p-value and the significance, by Wilks's theorem or, on a bound, by Chernoff's."""
+    import scipy.special
+
+    xp = array_module(statistic, on_bound)
+    special = scipy.special if xp is np else jax.scipy.special
+    # At zero the tails and the root have infinite slopes, which no derivative may meet.
+    positive = statistic > 0
+    safe = xp.where(positive, statistic, 1)
+    safe = safe.astype(float) if xp is np else safe
+
+    def half_tail(dof: int) -> Numeric:
+        return xp.where(positive, special.gammaincc(dof / 2, safe / 2), 1) / 2 if dof > 0 else 0
+
+    half = half_tail(dof) + xp.where(on_bound, half_tail(dof - 1), 0)
     # Far out the tail underflows, and the root of the statistic is all that matters.
-    sigma = (
-        math.sqrt(statistic)
-        if dof == 1 or log_half < -700
-        else max(float(stats.norm.isf(math.exp(log_half))), 0)
-    )
-    method = (
-        f"an equal mixture of χ²({dof - 1}) and χ²({dof}), as the null is on a bound"
-        if on_bound
-        else f"χ²({dof})"
-    )
-    return Ratio(statistic, dof, math.exp(log_half) * (1 if on_bound else 2), sigma, method)
+    by_root = (dof == 1) | (half < 1e4 * np.finfo(safe.dtype).tiny)
+    by_tail = -special.ndtri(xp.where(by_root | (half >= 0.5), 0.5, half))
+    sigma = xp.where(by_root, xp.where(positive, xp.sqrt(safe), 0), by_tail + 0.0)
+    return xp.where(on_bound, half, 2 * half), sigma
+
+
+def reference(dof: int, on_bound: bool) -> str:
+    """The distribution that `asymptotic` takes."""
+    mixture = f"an equal mixture of χ²({dof - 1}) and χ²({dof}), as the null is on a bound"
+    return mixture if on_bound else f"χ²({dof})"
 
 
 def _by_toys(

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import math
 import numbers
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from jax.tree_util import PyTreeDef
 
 from jaxmle.model.clusters import encode
 from jaxmle.model.data import Each, column_names, numeric
+from jaxmle.model.labels import Labels, aligned, labels_in
+from jaxmle.model.lazy import Lazy, Reader, is_stored
 from jaxmle.solver.arrays import Numeric
 
 Model = Callable[..., Any]
@@ -113,6 +116,7 @@ class Signature:
             raise TypeError(f"The {role} must be a function; got {type(function).__name__}.")
         self.function, self.role = function, role
         self.given: list[str] = []  # the user's order of names, which `**kwargs` would show
+        self.labels: dict[str, Labels] = {}  # of the elements of parameters, from the first start
         declared = inspect.signature(function).parameters.values()
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in declared)
         self.named = {
@@ -124,6 +128,27 @@ class Signature:
         rest = [n for n in names if isinstance(n, str) and n not in self.named]
         rest = rest if self.takes_all else [name for name in FACTORS if name in rest]
         return [name for name in self.named if name in names] + sorted(rest)
+
+    def note_labels(self, start: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+        """Keep the labels of the first start that has any, for every later fit of this model."""
+        self.labels = self.labels or labels_in(fixed) | labels_in(start)
+
+    def labels_for(self, entry: Entry) -> Labels:
+        """Those of an array, unless it has changed its size since."""
+        labels = self.labels.get(entry.label, ())
+        return labels if labels and len(labels) == math.prod(entry.shape) else ()
+
+    def parameter(self, name: str, value: Any, source: str) -> Argument:
+        """A new value for a parameter. If both have labels, those say which element is which."""
+
+        def in_order(path: tuple[Hashable, ...], leaf: object) -> object:
+            label = name + jax.tree_util.keystr(path)
+            return aligned(leaf, self.labels.get(label, ()), f"`{source}` entry {label!r}")
+
+        if self.labels and labels_in({name: value}):
+            leaves = (in_order(*pair) for pair in jax.tree_util.tree_leaves_with_path(value))
+            value = structure_of(value).unflatten(leaves)
+        return parameter(name, value, source)
 
     def require(self, supplied: Collection[Any], sources: str) -> None:
         for name, parameter in self.named.items():
@@ -161,8 +186,9 @@ def bind(
             refuse_twice(name, columns, source)
     model.require([*columns, *start, *fixed], "`data`, `start` or `fixed`")
     model.given = model.given or [*start, *fixed, *columns]
+    model.note_labels(start, fixed)
     parameters = [
-        parameter(name, fixed[name], "fixed")
+        model.parameter(name, fixed[name], "fixed")
         if name in fixed
         else parameter(name, start[name], "start")
         for name in model.ordered({**start, **fixed})
@@ -285,7 +311,10 @@ def _flatten(name: str, value: Any, source: str, is_leaf: Callable[[Any], bool])
             others.append((position, leaf))
             continue
         label, per_fit = name + jax.tree_util.keystr(path), isinstance(leaf, Each)
-        array = numeric(leaf.values if per_fit else leaf, f"`{source}` entry {label!r}")
+        given, what = leaf.values if per_fit else leaf, f"`{source}` entry {label!r}"
+        if per_fit and source == "data" and name not in FACTORS and is_stored(given):
+            given = Lazy(Reader(given, what))
+        array = given if per_fit and isinstance(given, Lazy) else numeric(given, what)
         if per_fit and np.ndim(array) == 0:
             raise ValueError(
                 f"jm.each needs one value per fit, but `{source}` entry {label!r} is a single "

@@ -1,6 +1,7 @@
 """Read `bounds`, and the single elements that `fixed` may name."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 from jaxmle.distributions.inputs import unwrapped
 from jaxmle.model.binding import suggestion
 from jaxmle.model.data import Each, numeric
-from jaxmle.model.parameters import Layout, is_part, scalar_name
+from jaxmle.model.labels import aligned
+from jaxmle.model.parameters import Layout, is_part, own_name, scalar_names
 from jaxmle.model.tracing import Slot
 from jaxmle.solver.arrays import Numeric, array_module
 
@@ -23,15 +25,17 @@ BoundsByLabel = dict[str, list[Numeric]]
 def locate(name: str, slots: Sequence[Slot], source: str) -> list[tuple[int, int | None]]:
     """The slots that a name means, each with the flat position if it means one element."""
     found: list[tuple[int, int | None]] = []
+    name = own_name(name, slots)
     for i, slot in enumerate(slots):
         if is_part(slot.label, name):
             found.append((i, None))
         elif slot.shape and is_part(name, slot.label):
-            found += [
-                (i, k) for k in range(math.prod(slot.shape)) if is_part(scalar_name(slot, k), name)
-            ]
+            same = operator.eq if slot.labels else is_part
+            found += [(i, k) for k, own in enumerate(scalar_names(slot)) if same(own, name)]
     if not found:
-        labels = [slot.label for slot in slots]
+        labels = [
+            n for slot in slots for n in (scalar_names(slot) if slot.labels else [slot.label])
+        ]
         hint = suggestion(name, labels) or f" The parameters are {', '.join(labels)}."
         raise ValueError(f"`{source}` has {name!r}, which is not a parameter.{hint}")
     return found
@@ -53,6 +57,7 @@ def read_bounds(bounds: Mapping[str, Any], slots: Sequence[Slot]) -> BoundsByLab
             for (i, position), one in zip(places, _spread(end, len(places), name), strict=True):
                 slot = slots[i]
                 ends = by_label.setdefault(slot.label, _unbounded(slot))
+                one = aligned(one, slot.labels, f"`bounds` entry {name!r}")
                 array = _end(one, slot.shape if position is None else (), UNBOUNDED[side], name)
                 ends[side] = (
                     array if position is None else with_element(ends[side], slot, position, array)

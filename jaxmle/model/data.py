@@ -4,14 +4,18 @@ import dataclasses
 import datetime
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxmle.distributions.inputs import unwrapped
+from jaxmle.model.lazy import Lazy
 from jaxmle.solver.arrays import Numeric
+
+if TYPE_CHECKING:
+    from pandas import Index
 
 # XLA reads host memory in place when it is aligned so; smaller arrays it just copies.
 ALIGNMENT = 64
@@ -23,20 +27,7 @@ class Each:
     """A value that differs per fit, along its first axis."""
 
     values: Any
-
-
-def each(array: Any) -> Each:
-    """Mark an entry of `data`, `start`, `fixed`, `bounds` or `weights` that differs per fit.
-
-    It is for `fit_batch`. Its first axis counts the fits, and entries that are not marked are
-    shared by all of them. In `data` and `weights`, a list of arrays may differ in length.
-
-    Example:
-        >>> x = jm.each([[1.0, 3.0], [4.0, 5.0, 6.0]])
-        >>> jm.fit_batch(lambda x, mean: -0.5 * (x - mean) ** 2, {"x": x}, {"mean": 0}).values
-        {'mean': array([2., 5.])}
-    """
-    return array if isinstance(array, Each) else Each(array)
+    keys: "Index | None" = None  # of the groups, if the values came from a groupby
 
 
 def column_names(data: Any) -> list[Any]:
@@ -86,10 +77,10 @@ def numeric(value: Any, what: str) -> Numeric:
 
 
 def owned(array: Numeric, dtype: np.dtype) -> Numeric:
-    """A copy that later edits by the user cannot reach. Memory maps and device arrays need none."""
+    """A copy that later edits by the user cannot reach. Stored and device arrays need none."""
     if isinstance(array, jax.Array):
         return array if array.dtype == dtype else array.astype(dtype)
-    if isinstance(array, np.memmap) and array.dtype == dtype:
+    if isinstance(array, np.memmap | Lazy) and array.dtype == dtype:
         return array
     if array.size < SMALLEST_ALIGNED:
         copy = np.array(array, dtype, order="C")

@@ -3,15 +3,19 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxmle.model.binding import suggestion
 from jaxmle.model.tracing import Slot, unflatten
 from jaxmle.solver.arrays import Numeric, array_module
+
+Value = TypeVar("Value")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,10 @@ class Layout:
         return tuple(scalar_name(slot, i) for slot, free, _ in self.spans() for i in free)
 
     @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: i for i, name in enumerate(self.names)}
+
+    @functools.cached_property
     def scalars(self) -> dict[str, int]:
         """Where the free arguments that are one number are in the vector."""
         return {
@@ -47,10 +55,15 @@ class Layout:
         """Where a free scalar, or the free scalars of an array or a pytree, are in the vector."""
         if not isinstance(name, str):
             raise TypeError(f"A parameter is picked by its name; got {type(name).__name__}.")
+        if name in self._places:
+            return [self._places[name]]
+        name = own_name(name, self.slots)
+        if name in self._places:
+            return [self._places[name]]
         if found := [i for i, known in enumerate(self.names) if is_part(known, name)]:
             return found
         listed = ", ".join(self.names[:12]) + (", ..." if self.size > 12 else "") or "none"
-        if any(is_part(slot.label, name) for slot in self.slots):
+        if any(is_part(slot.label, name) or name in scalar_names(slot) for slot in self.slots):
             raise ValueError(f"{name!r} is fixed. The free parameters are {listed}.")
         hint = suggestion(name, self.names) or f" The free parameters are {listed}."
         raise ValueError(f"{name!r} is not a free parameter.{hint}")
@@ -62,6 +75,11 @@ class Layout:
                 f"{name!r} has several elements; name one, such as {self.names[first]!r}."
             )
         return first
+
+    def by_name(self, names: Sequence[str], values: Sequence[Value]) -> dict[str, Value]:
+        """A dict of something for each of these scalars, in which `b[2]` finds a labelled one."""
+        found = ByName.tree_unflatten((names, self.slots), values)
+        return found if any(slot.labels for slot in self.slots) else dict(found)
 
     def spans(self) -> Iterator[tuple[Slot, Sequence[int], slice]]:
         """Each slot, its free positions, and their place in the vector."""
@@ -122,6 +140,62 @@ def is_part(label: str, name: str) -> bool:
 
 
 def scalar_name(slot: Slot, position: int) -> str:
+    """Such as `b[2]`, or with labels `b[age]`. A label that looks like a position is quoted."""
+    if not slot.labels:
+        return _by_position(slot, position)
+    label = slot.labels[position]
+    return f"{slot.label}[{repr(label) if re.fullmatch(r'[0-9, ]+', label) else label}]"
+
+
+def scalar_names(slot: Slot) -> list[str]:
+    """Those of all its elements, free or not."""
+    return [scalar_name(slot, position) for position in range(math.prod(slot.shape))]
+
+
+def own_name(name: str, slots: Sequence[Slot]) -> str:
+    """The name that a labelled element goes by, given its position or its label in any spelling.
+
+    Any other name stays as it is.
+    """
+    if not any(slot.labels for slot in slots) or any(is_part(s.label, name) for s in slots):
+        return name
+    places = [(slot, i, label) for slot in slots for i, label in enumerate(slot.labels)]
+    spellings: list[Callable[[Slot, int, str], bool]] = [
+        lambda slot, i, _: name == scalar_name(slot, i),
+        lambda slot, i, _: is_part(_by_position(slot, i), name),
+        lambda slot, _, label: name in (f"{slot.label}[{q}{label}{q}]" for q in ("", "'", '"')),
+        lambda _, __, label: name == label,
+    ]
+    for matches in spellings:
+        if len(found := [place for place in places if matches(*place)]) == 1:
+            return scalar_name(*found[0][:2])
+    return name
+
+
+@jax.tree_util.register_pytree_node_class
+class ByName(dict[str, Value]):
+    """A dict by scalar name that also answers to the other spellings of a labelled element."""
+
+    slots: Sequence[Slot] = ()
+
+    def __missing__(self, name: str) -> Value:
+        if (own := own_name(name, self.slots)) not in self:
+            raise KeyError(name)
+        return self[own]
+
+    def tree_flatten(self) -> tuple[list[Value], tuple[tuple[str, ...], Sequence[Slot]]]:
+        return list(self.values()), (tuple(self), self.slots)
+
+    @classmethod
+    def tree_unflatten(
+        cls, names: tuple[Sequence[str], Sequence[Slot]], values: Sequence[Value]
+    ) -> "ByName[Value]":
+        found = cls(zip(names[0], values, strict=True))
+        found.slots = names[1]
+        return found
+
+
+def _by_position(slot: Slot, position: int) -> str:
     if not slot.shape:
         return slot.label
     return f"{slot.label}[{', '.join(map(str, np.unravel_index(position, slot.shape)))}]"

@@ -107,6 +107,19 @@ def crystal_ball(x, beta, m, loc, scale):
     return height - crystal_ball_areas(beta, m)[1] - mp.log(scale)
 
 
+def double_crystal_ball_side(x, beta_left, m_left, beta_right, m_right, loc, scale):
+    """The arguments of the one-sided peak that holds x, and the log of its area over the whole."""
+    sides = (beta_left, m_left), (beta_right, m_right)
+    areas = [crystal_ball_areas(*side)[1] for side in sides]
+    whole = mp.log(mp.fsum(map(mp.exp, areas)) - mp.sqrt(2 * mp.pi))
+    return (-abs(x - loc), *sides[x >= loc], 0, scale), areas[x >= loc] - whole
+
+
+def double_crystal_ball(*point):
+    side, share = double_crystal_ball_side(*point)
+    return crystal_ball(*side) + share
+
+
 def voigt(x, loc, sigma, gamma):
     if not gamma:
         return normal(x, loc, sigma)

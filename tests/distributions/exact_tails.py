@@ -73,6 +73,12 @@ def crystal_ball(x, beta, m, loc, scale):
     return from_upper(here + mp.log1p(rest))[::-1]
 
 
+def double_crystal_ball(*point):
+    side, share = exact.double_crystal_ball_side(*point)
+    tails = from_upper(crystal_ball(*side)[0] + share)
+    return tails[::-1] if point[0] < point[-2] else tails
+
+
 def voigt(x, loc, sigma, gamma):
     if not gamma or not sigma:
         return (cauchy if gamma else normal)(x, loc, sigma + gamma)

@@ -90,6 +90,14 @@ FAMILIES = {
             [1.001, 3, 1e18, 1e300, inf], [0], [3e-300, 1, 2e300],
         ),
     ),
+    "DoubleCrystalBall": Row(
+        jd.DoubleCrystalBall, "double_crystal_ball", (1.2, 4.5, 0.7, 6, 1, 2), None,
+        (1, 3, 1, 0.5, 1, 2),
+        (
+            [0, 2, -2, 20, -1e18, 1e300], [0.3, 7, inf], [1.001, 3, inf], [0.5, 30, inf],
+            [1.5, 1e18, inf], [0], [3e-300, 1, 2e300],
+        ),
+    ),
     "Voigt": Row(
         jd.Voigt, "voigt", (1, 2, 0.7), None, (1, 2, -0.1),
         ([1e-300, 2, 50, 500, 8000, -1e18, 1e300], [0], SCALES, [0, *SIZES]),
@@ -273,6 +281,8 @@ def test_ordinary_values_agree_with_scipy(name):
     for method in ("log_prob", "log_tails"):
         assert not np.isfinite(evaluate(name, method, at_values([0, 1], row.invalid))[0]).any()
         assert np.isnan(evaluate(name, method, at_values([np.nan], row.ordinary))[0]).all()
+    if name == "DoubleCrystalBall":  # SciPy has none; see test_shapes.py
+        return
     if peer is None:
         x = np.array([-7, 0, 1, 90])
         expected = special.voigt_profile(x - 1, 2, 0.7)
