@@ -30,6 +30,10 @@ class Distribution(abc.ABC):
     """A family of densities. An instance is a pytree whose leaves are its parameters.
 
     Invalid parameters give NaN, and impossible values a log-density of -inf.
+
+    Example:
+        >>> isinstance(jm.distributions.Normal(0, 1), jm.distributions.Distribution)
+        True
     """
 
     parameters: ClassVar[tuple[str, ...]]  # the attributes that hold arrays or distributions
@@ -46,38 +50,128 @@ class Distribution(abc.ABC):
 
     @abc.abstractmethod
     def log_prob(self, value: ArrayLike) -> Array:
-        """The log-density of each value, constants included."""
+        """Compute the log-density, constants included.
+
+        Args:
+            value: One value or an array of them, which is broadcast against the parameters.
+
+        Returns:
+            The log-density of each value, or for counts its log-probability.
+
+        Example:
+            >>> print(f"{jm.distributions.Normal(0, 1).log_prob(0):.3f}")
+            -0.919
+        """
 
     def cdf(self, value: ArrayLike) -> Array:
-        """P(X ≤ value)."""
+        """Compute P(X ≤ value).
+
+        Args:
+            value: One value or an array of them, which is broadcast against the parameters.
+
+        Returns:
+            The probability for each value.
+
+        Raises:
+            ValueError: If the distribution has no cdf, as one of vectors has not.
+
+        Example:
+            >>> print(f"{jm.distributions.Normal(0, 1).cdf(1):.3f}")
+            0.841
+        """
         return jnp.exp(self.log_cdf(value))
 
     def log_cdf(self, value: ArrayLike) -> Array:
-        """log P(X ≤ value), accurate far into both tails."""
+        """Compute log P(X ≤ value), accurately far into both tails.
+
+        Args:
+            value: One value or an array of them, which is broadcast against the parameters.
+
+        Returns:
+            The log-probability for each value.
+
+        Raises:
+            ValueError: If the distribution has no cdf, as one of vectors has not.
+
+        Example:
+            >>> print(f"{jm.distributions.Normal(0, 1).log_cdf(-10):.3f}")
+            -53.231
+        """
         return self.real().log_tails(as_float(value))[0]
 
     def log_sf(self, value: ArrayLike) -> Array:
-        """log P(X > value), accurate far into both tails."""
+        """Compute log P(X > value), accurately far into both tails.
+
+        Args:
+            value: One value or an array of them, which is broadcast against the parameters.
+
+        Returns:
+            The log-probability for each value.
+
+        Raises:
+            ValueError: If the distribution has no cdf, as one of vectors has not.
+
+        Example:
+            >>> print(f"{jm.distributions.Exponential(2).log_sf(100):.3f}")
+            -50.000
+        """
         return self.real().log_tails(as_float(value))[1]
 
     def quantile(self, probability: ArrayLike) -> Array:
-        """The least value whose `cdf` reaches the probability."""
+        """Invert the `cdf`.
+
+        Args:
+            probability: One number from 0 to 1, or an array of them.
+
+        Returns:
+            The least value whose `cdf` reaches each probability.
+
+        Raises:
+            ValueError: If the distribution has no cdf, as one of vectors has not.
+
+        Example:
+            >>> print(f"{jm.distributions.Normal(0, 1).quantile(0.975):.3f}")
+            1.960
+        """
         probability = as_float(probability)
         return self.real().invert(jnp.log(probability), jnp.log1p(-probability))
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
-        """Random values: `shape` of them for each element of the parameters."""
+        """Draw random values.
+
+        Args:
+            key: A key from `jax.random.key`.
+            shape: How many to draw for each element of the parameters.
+
+        Returns:
+            An array whose shape is `shape`, followed by that of the parameters.
+
+        Example:
+            >>> import jax
+            >>> jm.distributions.Normal([0, 5], 1).sample(jax.random.key(0), 3).shape
+            (3, 2)
+        """
         leading = tuple(np.atleast_1d(shape).tolist())
         return self.draw(key, leading + self.batch_shape + self.event_shape)
 
     @property
     def mean(self) -> Array:
-        """The expected value."""
+        """The expected value.
+
+        Example:
+            >>> print(f"{jm.distributions.Gamma(2, 3).mean:.3f}")
+            6.000
+        """
         return self.expectation(lambda x: x)
 
     @property
     def variance(self) -> Array:
-        """The expected squared distance from the mean; of each coordinate, for vectors."""
+        """The expected squared distance from the mean; of each coordinate, for vectors.
+
+        Example:
+            >>> print(f"{jm.distributions.Gamma(2, 3).variance:.3f}")
+            18.000
+        """
         mean = self.mean
         return self.expectation(lambda x: (x - mean) ** 2)
 
@@ -117,6 +211,10 @@ class Distribution(abc.ABC):
     def log_tails(self, value: Array) -> Tails:
         """`log_cdf` and `log_sf` together."""
         raise ValueError(f"{type(self).__name__} has no cdf.")
+
+    def marginal_tails(self, value: Array) -> Tails:
+        """`log_tails` of each coordinate of a vector by itself."""
+        return self.log_tails(value)
 
     def log_tails_before(self, value: Array) -> Tails:
         """The logarithms of P(X < value) and of P(X ≥ value)."""

@@ -99,6 +99,11 @@ class Sum(Distribution):
         below, above = (log_weighted_sum(self.shares, logs) for logs in (belows, aboves))
         return from_smaller(below, above)
 
+    def marginal_tails(self, value: Array) -> Tails:
+        shares = [jnp.expand_dims(s, range(-len(self.event_shape), 0)) for s in self.shares]
+        sides = zip(*(part.marginal_tails(value) for part in self.components), strict=True)
+        return from_smaller(*(log_weighted_sum(shares, logs) for logs in sides))
+
     def landmarks(self, place: Array) -> list[Array]:
         return [path for part in self.components for path in part.landmarks(place)]
 
@@ -139,6 +144,15 @@ class Mixture(Sum):
         weights: None may be negative. With one too few, the last component takes what the others
             leave of 1.
         components: A list of distributions.
+
+    Raises:
+        ValueError: If the number of weights does not suit the components.
+        TypeError: If a component is an `Extended`.
+
+    Example:
+        >>> jd = jm.distributions
+        >>> print(f"{jd.Mixture([0.25], [jd.Normal(0, 1), jd.Normal(4, 1)]).mean:.3f}")
+        3.000
     """
 
     def __init__(self, weights: ArrayLike, components: Sequence[DistributionLike]) -> None:
@@ -166,6 +180,14 @@ class Extended(Sum):
     Args:
         yields: One number for each component.
         components: A list of distributions.
+
+    Raises:
+        ValueError: If there is not one single number for each component.
+
+    Example:
+        >>> jd = jm.distributions
+        >>> print(f"{jd.Extended([10, 90], [jd.Normal(5, 1), jd.Uniform(0, 10)]).total:.3f}")
+        100.000
     """
 
     has_fixed_size = False
@@ -206,9 +228,16 @@ class Truncated(Distribution):
     """A distribution of which only values from `low` to `high` are seen, both included.
 
     Args:
-        distribution: Of all values. In an `Extended`, each yield then counts those that are seen.
-        low: The least value that is seen; None for no limit. It may differ by row.
-        high: The greatest.
+        distribution: The distribution of all values. In an `Extended`, each yield then counts those
+            that are seen.
+        low: The least value that is seen, or None for no limit. It may differ by row. For a
+            `Product` it has an element for each factor.
+        high: The greatest value that is seen.
+
+    Example:
+        >>> jd = jm.distributions
+        >>> print(f"{jd.Truncated(jd.Uniform(0, 10), low=6).cdf(7):.3f}")
+        0.250
     """
 
     parameters = ("distribution", "low", "high")
@@ -283,6 +312,14 @@ class Censored(Distribution):
         right: True for the rows whose true value is above the recorded one.
         upper: For a row whose true value is above the recorded one and at most this, the
             other end. For any other row, NaN or the recorded value itself.
+
+    Raises:
+        TypeError: If `distribution` is an `Extended`.
+
+    Example:
+        >>> jd = jm.distributions
+        >>> print(f"{jd.Censored(jd.Exponential(2), right=True).log_prob(6):.3f}")
+        -3.000
     """
 
     parameters = ("distribution", "left", "right", "upper")

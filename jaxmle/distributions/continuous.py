@@ -86,6 +86,14 @@ class Normal(Symmetric):
 
     The values or `loc` may be complex. The real and the imaginary part are then independent, and
     `scale` is the standard deviation of each.
+
+    Args:
+        loc: The mean.
+        scale: The standard deviation, which is positive.
+
+    Example:
+        >>> print(f"{jm.distributions.Normal(3, 2).variance:.3f}")
+        4.000
     """
 
     def __init__(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
@@ -189,7 +197,16 @@ def _normal(loc: Array, scale: Array, value: Array) -> Array:
 
 
 class Laplace(Symmetric):
-    """The Laplace distribution, whose density falls as exp(-|x - loc| / scale)."""
+    """The Laplace distribution, whose density falls as exp(-|x - loc| / scale).
+
+    Args:
+        loc: The centre.
+        scale: The width, which is positive.
+
+    Example:
+        >>> print(f"{jm.distributions.Laplace(3, 2).variance:.3f}")
+        8.000
+    """
 
     def _log_shape(self, offset: Array) -> Array:
         return self._log_tail(fold(offset))
@@ -209,6 +226,14 @@ class Cauchy(Symmetric):
     """The Cauchy, Lorentz or Breit-Wigner distribution.
 
     `scale` is the half width at half height.
+
+    Args:
+        loc: The centre.
+        scale: The width, which is positive.
+
+    Example:
+        >>> print(f"{jm.distributions.Cauchy(3, 2).quantile(0.75):.3f}")
+        5.000
     """
 
     def _log_shape(self, offset: Array) -> Array:
@@ -230,7 +255,16 @@ class Cauchy(Symmetric):
 
 
 class Logistic(Symmetric):
-    """The logistic distribution, whose cdf is 1 / (1 + exp(-(x - loc) / scale))."""
+    """The logistic distribution, whose cdf is 1 / (1 + exp(-(x - loc) / scale)).
+
+    Args:
+        loc: The centre.
+        scale: The width, which is positive.
+
+    Example:
+        >>> print(f"{jm.distributions.Logistic(3, 2).quantile(0.75):.3f}")
+        5.197
+    """
 
     def _log_shape(self, offset: Array) -> Array:
         z = divide(fold(offset), self.scale)
@@ -251,6 +285,15 @@ class StudentT(Symmetric):
     """Student's t with `df` degrees of freedom: heavy tails, for data with outliers.
 
     (x - loc) / scale has the standard t distribution. `df=inf` is `Normal(loc, scale)`.
+
+    Args:
+        df: The degrees of freedom, which are positive.
+        loc: The centre.
+        scale: The width, which is positive.
+
+    Example:
+        >>> print(f"{jm.distributions.StudentT(4, 0, 1).variance:.3f}")
+        2.000
     """
 
     parameters = ("df", "loc", "scale")
@@ -326,7 +369,16 @@ def _student_fall(offset: Array, scale: Array, df: Array) -> Array:
 
 
 class Uniform(Family):
-    """The uniform distribution from `low` to `high`."""
+    """The uniform distribution from `low` to `high`.
+
+    Args:
+        low: The least value.
+        high: The greatest value, which exceeds `low`.
+
+    Example:
+        >>> print(f"{jm.distributions.Uniform(2, 6).mean:.3f}")
+        4.000
+    """
 
     parameters = ("low", "high")
     low: Array

@@ -45,6 +45,13 @@ class Density(Distribution):
         low: The lower limit; None or -inf for none.
         high: The upper limit; None or inf for none.
         points: Places where the function has a kink, a jump or a very narrow peak.
+
+    Raises:
+        ValueError: If a limit is not a single number.
+
+    Example:
+        >>> print(f"{jm.distributions.Density(lambda x: jnp.log(x), 0, 3).mean:.3f}")
+        2.000
     """
 
     parameters = ("log_shape", "low", "high", "edges", "log_top", "areas")

@@ -73,7 +73,15 @@ def _or_all_zero(tails: Tails, empty: Array, x: Array, mean: Array, excess: Arra
 
 
 class Poisson(Counts, Family):
-    """Counts whose variance equals their `mean`, which may be 0."""
+    """Counts whose variance equals their `mean`, which may be 0.
+
+    Args:
+        mean: The expected count.
+
+    Example:
+        >>> print(f"{jm.distributions.Poisson(2).log_prob(0):.3f}")
+        -2.000
+    """
 
     parameters = ("_mean",)
     _mean: Array
@@ -151,6 +159,13 @@ class NegativeBinomial(Family):
             `size` and SciPy's `n`.
         alpha: The variance is `mean + alpha * mean**2`, as in DESeq2 and statsmodels. 0 is
             Poisson, with finite derivatives, so prefer this form if the counts may be Poisson.
+
+    Raises:
+        TypeError: If both or neither of `dispersion` and `alpha` are given.
+
+    Example:
+        >>> print(f"{jm.distributions.NegativeBinomial(4, alpha=0.5).variance:.3f}")
+        12.000
     """
 
     parameters = ("_mean", "_dispersion", "_alpha")
@@ -218,7 +233,20 @@ def _one_of(family: Distribution, **pair: ArrayLike | None) -> list[Array | None
 
 
 class Binomial(Family):
-    """The successes in `n` trials, each with the probability `probs` or the log-odds `logits`."""
+    """The successes in `n` trials, each with the probability `probs` or the log-odds `logits`.
+
+    Args:
+        n: The number of trials.
+        probs: The probability of a success.
+        logits: Its log-odds, in place of `probs`.
+
+    Raises:
+        TypeError: If both or neither of `probs` and `logits` are given.
+
+    Example:
+        >>> print(f"{jm.distributions.Binomial(10, probs=0.3).mean:.3f}")
+        3.000
+    """
 
     parameters = ("n", "_probs", "_logits")
     support, outside_support = Counts.support, Counts.outside_support
@@ -302,7 +330,19 @@ class Binomial(Family):
 
 
 class Bernoulli(Binomial):
-    """One trial: 1 with the probability `probs` or the log-odds `logits`, and 0 otherwise."""
+    """One trial: 1 with the probability `probs` or the log-odds `logits`, and 0 otherwise.
+
+    Args:
+        probs: The probability of a 1.
+        logits: Its log-odds, in place of `probs`.
+
+    Raises:
+        TypeError: If both or neither of `probs` and `logits` are given.
+
+    Example:
+        >>> print(f"{jm.distributions.Bernoulli(logits=0).mean:.3f}")
+        0.500
+    """
 
     support = (0.0, 1.0)
     outside_support = "values other than 0 and 1"
@@ -318,7 +358,20 @@ class Bernoulli(Binomial):
 
 
 class Multinomial(Counts):
-    """`n` trials over the last axis of `probs`, which add up to 1, or of `logits`."""
+    """`n` trials over the last axis of `probs`, which add up to 1, or of `logits`.
+
+    Args:
+        n: The number of trials.
+        probs: The probability of each outcome, along the last axis.
+        logits: Their logarithms up to a constant, in place of `probs`.
+
+    Raises:
+        TypeError: If both or neither of `probs` and `logits` are given.
+
+    Example:
+        >>> print(f"{jm.distributions.Multinomial(10, [0.2, 0.8]).mean[0]:.3f}")
+        2.000
+    """
 
     parameters = ("n", "probs", "_log_shortfall")
 

@@ -37,6 +37,15 @@ class GEV(Family):
     """The generalised extreme-value distribution, of block maxima. SciPy's `c` is `-xi`.
 
     Its cdf is exp(-(1 + xi z)**(-1 / xi)), for z = (x - loc) / scale. `xi=0` is Gumbel's.
+
+    Args:
+        loc: The location.
+        scale: The width, which is positive.
+        xi: The shape. Above 0 the tail is heavy, and below 0 the values have an upper end.
+
+    Example:
+        >>> print(f"{jm.distributions.GEV(0, 1, 0).quantile(0.99):.3f}")
+        4.600
     """
 
     parameters = ("loc", "scale", "xi")
@@ -91,6 +100,14 @@ class GeneralizedPareto(Positive):
     """The generalised Pareto distribution, of excesses over a threshold.
 
     Its survival function is (1 + xi x / scale)**(-1 / xi). `xi=0` is `Exponential(scale)`.
+
+    Args:
+        scale: The width, which is positive.
+        xi: The shape. Above 0 the tail is heavy, and below 0 the values have an upper end.
+
+    Example:
+        >>> print(f"{jm.distributions.GeneralizedPareto(1, 0.5).mean:.3f}")
+        2.000
     """
 
     parameters = ("scale", "xi")

@@ -37,6 +37,13 @@ class Foreign(Distribution):
         distribution: Its `sample` takes `(key, shape)`, or `seed=` and `sample_shape=`.
         discrete: True if its values are whole numbers, and False if it has a density. If this is
             left out and the object does not show which, whatever depends on it is refused.
+
+    Example:
+        >>> class Coin:
+        ...     def log_prob(self, value):
+        ...         return jnp.log(0.5) + 0 * value
+        >>> jm.distributions.Foreign(Coin(), discrete=True).discrete
+        True
     """
 
     parameters = ("original",)

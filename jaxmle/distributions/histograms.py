@@ -58,6 +58,15 @@ class Binned(Histogram):
         edges: As from `numpy.histogram`, or a pair as from `numpy.histogram2d`.
         total: The expected total count. With it, or with an `Extended`, the counts are
             Poisson. Without, they are multinomial, given their sum.
+
+    Raises:
+        ValueError: If `edges` are not one or two rows of numbers, or an `Extended` is given a
+            `total`.
+
+    Example:
+        >>> jd = jm.distributions
+        >>> print(f"{jd.Binned(jd.Uniform(0, 4), [0, 1, 4], total=100).mean[0]:.3f}")
+        25.000
     """
 
     parameters = ("parts", "edges", "total")
@@ -147,6 +156,13 @@ class Template(Histogram):
         histograms: Their counts, or their sums of weights.
         variances: For weighted histograms, their sums of squared weights. Zeros stand for a
             shape that is known exactly.
+
+    Raises:
+        ValueError: If there is not one yield for each histogram, or their shapes differ.
+
+    Example:
+        >>> print(f"{jm.distributions.Template([10, 20], [[1, 1], [3, 1]]).mean[0]:.3f}")
+        20.000
     """
 
     parameters = ("parts", "spread")

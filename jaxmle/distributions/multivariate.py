@@ -15,7 +15,7 @@ from jaxmle.distributions.continuous import Normal
 from jaxmle.distributions.foreign import Foreign, HasLogProb
 from jaxmle.distributions.inputs import as_float
 from jaxmle.distributions.inversion import gauss_rule
-from jaxmle.distributions.special import HALF_LOG_2PI
+from jaxmle.distributions.special import HALF_LOG_2PI, Tails
 from jaxmle.distributions.validity import nan_unless
 
 DistributionLike = HasLogProb | Sequence[HasLogProb]
@@ -40,6 +40,13 @@ class MultivariateNormal(Distribution):
     Args:
         loc: The mean vector, or one number for all coordinates.
         covariance: A symmetric, positive definite matrix. It may hold parameters.
+
+    Raises:
+        ValueError: If the shapes of `loc` and `covariance` do not go together.
+
+    Example:
+        >>> print(f"{jm.distributions.MultivariateNormal(0, [[4, 1], [1, 2]]).variance[0]:.3f}")
+        4.000
     """
 
     parameters = ("loc", "factor")
@@ -189,6 +196,11 @@ class Product(Distribution):
         own = [part.landmarks(place[..., i]) for i, part in enumerate(self.components)]
         paths = ([mine[i % len(mine)] for mine in own] for i in range(max(map(len, own))))
         return [jnp.stack(jnp.broadcast_arrays(*path), axis=-1) for path in paths]
+
+    def marginal_tails(self, value: Array) -> Tails:
+        sides = zip(*(part.log_tails(column) for part, column in self._columns(value)), strict=True)
+        below, above = (jnp.stack(jnp.broadcast_arrays(*side), axis=-1) for side in sides)
+        return below, above
 
     def redraw(self, key: Array, value: Array) -> Array:
         columns = self._columns(jnp.broadcast_to(value, self.full_shape(value)))

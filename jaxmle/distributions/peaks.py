@@ -38,6 +38,16 @@ class CrystalBall(Family):
 
     `scale` is the standard deviation of the core, `beta` is positive and `m` exceeds 1, as in
     SciPy. With `m=inf` the tail is exponential, and `beta=inf` is `Normal(loc, scale)`.
+
+    Args:
+        beta: The tail begins so many widths below `loc`.
+        m: The power of the tail.
+        loc: The position of the peak.
+        scale: The standard deviation of the core.
+
+    Example:
+        >>> print(f"{jm.distributions.CrystalBall(1, 4, loc=91, scale=2).mean:.3f}")
+        89.753
     """
 
     parameters = ("beta", "m", "loc", "scale")
@@ -98,6 +108,13 @@ class CrystalBall(Family):
         outside = both_tails(tail_share - (1 - 1 / self.m) * fall, True)
         below, above = (jnp.where(in_tail, *pair) for pair in zip(outside, in_core, strict=True))
         return below, above
+
+    def _log_area_below(self, x: Array) -> Array:
+        """For a height of 1 and an x of at most `loc`. It compiles far sooner than `_tails`."""
+        (in_tail, z, fall), tail = self._split(x), self._areas()[0]
+        joint, here = (log_normal_tail(a) + HALF_LOG_2PI for a in (self._joint(), -z))
+        core = log_weighted_sum([1.0, -1.0, 1.0], [tail, joint, here])
+        return jnp.where(in_tail, tail - (1 - 1 / self.m) * fall, core)
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         beta, whole = self._joint(), self._log_area()
@@ -166,21 +183,27 @@ class DoubleCrystalBall(Family):
     ) -> None:
         self._set(beta_left, m_left, beta_right, m_right, loc, scale)
 
-    def _side(self, is_left: Array | bool) -> CrystalBall:
+    def _side(self, is_left: Array) -> CrystalBall:
         """The peak at zero whose lower half is this side, mirrored if it is the right one."""
         beta = jnp.where(is_left, self.beta_left, self.beta_right)
         return CrystalBall(beta, jnp.where(is_left, self.m_left, self.m_right), 0.0, self.scale)
 
+    def _left(self) -> CrystalBall:
+        return CrystalBall(self.beta_left, self.m_left, 0.0, self.scale)
+
+    def _right(self) -> CrystalBall:
+        return CrystalBall(self.beta_right, self.m_right, 0.0, self.scale)
+
     @property
     def valid(self) -> Array:
-        return self._side(True).valid & self._side(False).valid
+        return self._left().valid & self._right().valid
 
     def _bulk(self) -> tuple[Array, Array]:
         return self.loc, self.scale
 
     def _log_areas(self) -> tuple[Array, Array, Array]:
         """Of both one-sided peaks and of the whole, which lacks their two normal halves."""
-        left, right = self._side(True)._log_area(), self._side(False)._log_area()
+        left, right = self._left()._log_area(), self._right()._log_area()
         normal = jnp.full_like(left, HALF_LOG_2PI)
         return left, right, log_weighted_sum([1.0, 1.0, -1.0], [left, right, normal])
 
@@ -189,9 +212,8 @@ class DoubleCrystalBall(Family):
         return shape - (self._log_areas()[2] + jnp.log(self.scale))
 
     def _tails(self, x: Array) -> Tails:
-        is_left, (left, right, whole) = x < self.loc, self._log_areas()
-        outer = self._side(is_left)._tails(-fold(x - self.loc))[0]
-        return both_tails(outer + (jnp.where(is_left, left, right) - whole), is_left)
+        outer = self._side(x < self.loc)._log_area_below(-fold(x - self.loc))
+        return both_tails(outer - self._log_areas()[2], x < self.loc)
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         left, right, whole = self._log_areas()
@@ -204,7 +226,7 @@ class DoubleCrystalBall(Family):
         """The means of z and of z²."""
         *areas, whole = self._log_areas()
         shares = [jnp.exp(area - whole) for area in areas]
-        left, right = self._side(True)._moments(), self._side(False)._moments()
+        left, right = self._left()._moments(), self._right()._moments()
         square = shares[0] * left[1] + shares[1] * right[1] - jnp.exp(HALF_LOG_2PI - whole)
         return shares[0] * left[0] - shares[1] * right[0], square
 
@@ -226,6 +248,15 @@ class Voigt(Family):
     Either width may be 0. The convolution is a trapezoid sum whose nodes straddle x, plus an exact
     term for the poles (Matta and Reichel, 1971). All its terms are positive, so the wings keep
     their digits. Far from the core it is the Cauchy, with corrections in powers of `sigma`.
+
+    Args:
+        loc: The centre.
+        sigma: The standard deviation of the normal part.
+        gamma: The half width at half height of the Cauchy part.
+
+    Example:
+        >>> print(f"{jm.distributions.Voigt(0, 1, 0).variance:.3f}")
+        1.000
     """
 
     parameters = ("loc", "sigma", "gamma")

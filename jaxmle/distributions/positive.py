@@ -46,7 +46,15 @@ def _power_at_zero(x: Array, exponent: Array) -> tuple[Array, Array]:
 
 
 class Exponential(Positive):
-    """The exponential distribution with mean `scale`."""
+    """The exponential distribution with mean `scale`.
+
+    Args:
+        scale: The mean, which is positive. A rate is 1 / scale.
+
+    Example:
+        >>> print(f"{jm.distributions.Exponential(2).variance:.3f}")
+        4.000
+    """
 
     parameters = positive = ("scale",)
     scale: Array
@@ -73,7 +81,16 @@ class Exponential(Positive):
 
 
 class LogNormal(Positive):
-    """The distribution of a value whose logarithm is `Normal(mu, sigma)`."""
+    """The distribution of a value whose logarithm is `Normal(mu, sigma)`.
+
+    Args:
+        mu: The mean of the logarithm.
+        sigma: The standard deviation of the logarithm, which is positive.
+
+    Example:
+        >>> print(f"{jm.distributions.LogNormal(0, 1).mean:.3f}")
+        1.649
+    """
 
     parameters = ("mu", "sigma")
     positive = ("sigma",)
@@ -117,7 +134,16 @@ class Shaped(Positive):
 
 
 class Gamma(Shaped):
-    """The gamma distribution, with mean `shape * scale`. A rate is 1 / scale."""
+    """The gamma distribution, with mean `shape * scale`. A rate is 1 / scale.
+
+    Args:
+        shape: The shape, which is positive. At 1 the distribution is exponential.
+        scale: The scale, which is positive.
+
+    Example:
+        >>> print(f"{jm.distributions.Gamma(2, 3).mean:.3f}")
+        6.000
+    """
 
     def _log_density(self, x: Array) -> Array:
         # It is shape / x times the Poisson probability of `shape` at the mean x / scale.
@@ -143,7 +169,16 @@ class Gamma(Shaped):
 
 
 class Weibull(Shaped):
-    """The Weibull distribution, whose survival function is exp(-(x / scale)**shape)."""
+    """The Weibull distribution, whose survival function is exp(-(x / scale)**shape).
+
+    Args:
+        shape: The shape, which is positive. Above 1 the hazard rises with time.
+        scale: The value that 1 in e exceeds, which is positive.
+
+    Example:
+        >>> print(f"{jm.distributions.Weibull(2, 3).mean:.3f}")
+        2.659
+    """
 
     def _log_density(self, x: Array) -> Array:
         log_x, rest = _power_at_zero(x, self.shape - 1)
@@ -172,7 +207,16 @@ class Weibull(Shaped):
 
 
 class Beta(Family):
-    """The beta distribution on (0, 1), with mean a / (a + b)."""
+    """The beta distribution on (0, 1), with mean a / (a + b).
+
+    Args:
+        a: The density goes as x**(a - 1) near 0. It is positive.
+        b: The density goes as (1 - x)**(b - 1) near 1. It is positive.
+
+    Example:
+        >>> print(f"{jm.distributions.Beta(2, 6).mean:.3f}")
+        0.250
+    """
 
     parameters = positive = ("a", "b")
     support = (0.0, 1.0)

@@ -34,9 +34,10 @@ class Comparison(summary.Printable):
         weights: Akaike's weights, from AIC. They add up to 1.
 
     Example:
-        >>> fit = jm.fit(jm.demo.ccn, jm.demo.CCN_DATA, {"C": 100, "k": 1})
-        >>> jm.compare(flat=fit.refit(fixed={"k": 0}), power=fit).best
-        'power'
+        >>> from jaxmle.demo import CCN_DATA, ccn
+        >>> fit = jm.fit(ccn, CCN_DATA, {"C": 100, "k": 1})
+        >>> jm.compare(flat=fit.refit(fixed={"k": 0}), power=fit).weights.round(3)
+        array([0., 1.])
     """
 
     names: tuple[str, ...]
@@ -49,7 +50,14 @@ class Comparison(summary.Printable):
 
     @property
     def best(self) -> str | np.ndarray:
-        """The name with the lowest AIC; for batches an array, with "" where one is not `ok`."""
+        """The name with the lowest AIC; for batches an array, with "" where one is not `ok`.
+
+        Example:
+            >>> from jaxmle.demo import CCN_DATA, ccn
+            >>> fit = jm.fit(ccn, CCN_DATA, {"C": 100, "k": 1})
+            >>> jm.compare(flat=fit.refit(fixed={"k": 0}), power=fit).best
+            'power'
+        """
         places = np.where(np.isnan(self.aic).any(axis=-1), -1, self.aic.argmin(axis=-1))
         return np.array([*self.names, ""])[places] if places.ndim else self.names[places]
 
@@ -60,7 +68,8 @@ class Comparison(summary.Printable):
             A pandas data frame with a row for each model, or for batches each fit and model.
 
         Example:
-            >>> fit = jm.fit(jm.demo.ccn, jm.demo.CCN_DATA, {"C": 100, "k": 1})
+            >>> from jaxmle.demo import CCN_DATA, ccn
+            >>> fit = jm.fit(ccn, CCN_DATA, {"C": 100, "k": 1})
             >>> jm.compare(power=fit).to_frame().shape
             (1, 6)
         """

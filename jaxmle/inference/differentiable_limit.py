@@ -35,21 +35,24 @@ from jaxmle.solver.solution import Solution, row_length
 
 MOST_ROUNDS = 60
 LIMITS = len(BANDS) + 1  # the expected ones, and then the observed
+IS_EXPECTED = np.arange(LIMITS) < len(BANDS)
 LEAP = 4.0  # the most that one round multiplies a strength by
 
 
 class _Sample(NamedTuple):
-    """The data or the Asimov data, as a function of the strength at `index`."""
+    """The data or the Asimov data, as a function of the strength at `position`."""
 
     executables: Executables
     options: SolverOptions
-    index: int
+    position: int
     inputs: Inputs
     bounds: Bounds
 
     def boxes(self, strengths: Array) -> Bounds:
         """The bounds of a fit at each strength. NaN leaves the strength free."""
-        pinned = (np.arange(len(self.bounds.lower)) == self.index) & ~jnp.isnan(strengths)[:, None]
+        pinned = (np.arange(len(self.bounds.lower)) == self.position) & ~jnp.isnan(strengths)[
+            :, None
+        ]
         return Bounds(*(jnp.where(pinned, strengths[:, None], end) for end in self.bounds))
 
     def solve(self, strengths: Array, starts: Array) -> Outcome:
@@ -184,7 +187,7 @@ def _root(drop: Array) -> Array:
 
 
 def _search(data: _Sample, asimov: _Sample, cl: float, top: Solution, background: Array) -> _Search:
-    index, highest = data.index, data.bounds.upper[data.index]
+    index, highest = data.position, data.bounds.upper[data.position]
     close = 3 * float(jnp.finfo(top.x.dtype).eps) ** 0.5
 
     def advance(state: _Search) -> _Search:
@@ -200,7 +203,7 @@ def _search(data: _Sample, asimov: _Sample, cl: float, top: Solution, background
         zero = jnp.zeros((), at.dtype)
         value, slope = jax.jvp(excess, (zero,), (zero + 1,))
         # A strength that is so large that W is not finite is excluded.
-        finite = jnp.isfinite(theirs.loglik[:-1]) & (jnp.isfinite(ours.loglik) | _EXPECTED)
+        finite = jnp.isfinite(theirs.loglik[:-1]) & (jnp.isfinite(ours.loglik) | IS_EXPECTED)
         below = finite & (value < 0)
         low, high = jnp.where(below, at, state.low), jnp.where(below, state.high, at)
         newton = jnp.where(finite & (slope > 0), at - value / slope, np.nan)
@@ -222,9 +225,6 @@ def _search(data: _Sample, asimov: _Sample, cl: float, top: Solution, background
     ends = nothing, nothing + np.inf, nothing > 0
     start = _Search(jnp.int32(0), guesses, guesses, *ends, take(blank, slice(1)), blank)
     return lax.while_loop(lambda s: ~s.done.all() & (s.rounds < MOST_ROUNDS), advance, start)
-
-
-_EXPECTED = np.arange(LIMITS) < len(BANDS)
 
 
 def _starts(last: Outcome, otherwise: Array) -> Array:

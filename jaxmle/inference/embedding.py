@@ -22,6 +22,9 @@ MOST_GUESSES = 512
 MOST_STEPS = 50  # of Gauss and Newton's method, which only halves the distance to a width of zero
 NEAR = 1e-3  # in errors: a search that ends so near to a bound was heading for it
 
+# The point, what its rows lack, the part of a step to take, whether it still moves, the steps.
+Descent = tuple[Array, Array, Array, Array, Array]
+
 
 class Given(NamedTuple):
     """What is known of one pair of fits, or with a leading axis, of each."""
@@ -105,7 +108,7 @@ class ByRows:
             found = nesting.Slopes(self.rows)(objective, point)
             return jnp.where(jnp.isfinite(found), found, 0) * given.scales
 
-        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def step(state: Descent) -> Descent:
             point, gap, stride, _, count = state
             ours = slopes(point)
             uphill = gap @ ours
@@ -113,7 +116,7 @@ class ByRows:
             move = stride * jnp.linalg.lstsq(jnp.where(blocked, 0, ours), gap)[0]
             trial = jnp.clip(point + given.scales * move, given.lower, given.upper)
             new = target - rows(trial)
-            kept = select(new @ new < gap @ gap, (trial, new, 1.0), (point, gap, stride / 4))
+            kept = select(new @ new < gap @ gap, (trial, new, one), (point, gap, stride / 4))
             return *kept, jnp.abs(move).max() > eps**0.5, count + 1
 
         eps, one = float(jnp.finfo(target.dtype).eps), jnp.ones((), target.dtype)

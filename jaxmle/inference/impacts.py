@@ -6,17 +6,25 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
+from jax import Array
 
 from jaxmle.display import impacts as plots
 from jaxmle.display import summary
+from jaxmle.engine import evaluate
+from jaxmle.inference.prefit import prefit
 from jaxmle.inference.profiler import Profiler
-from jaxmle.inference.pulls import pulls
+from jaxmle.ir import derivatives
+from jaxmle.objective.objective import Objective
+from jaxmle.solver.arrays import pairs
 from jaxmle.solver.solution import Solution
 from jaxmle.warning import warn
 
 if TYPE_CHECKING:
     import pandas
     from matplotlib.axes import Axes
+
+MOST_CHORDS = 30
+CLOSE = 1e-10  # the square of the last step, in errors
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -33,8 +41,9 @@ class Impacts(summary.Printable):
         errors: The error of each.
 
     Example:
-        >>> impacts = jm.fit(jm.demo.ccn, jm.demo.CCN_DATA, {"C": 100, "k": 1}).impacts("C")
-        >>> impacts.names
+        >>> from jaxmle.demo import CCN_DATA, ccn
+        >>> fit = jm.fit(ccn, CCN_DATA, {"C": 100, "k": 1})
+        >>> fit.impacts("C").names
         ('k',)
     """
 
@@ -48,13 +57,29 @@ class Impacts(summary.Printable):
 
     @property
     def pulls(self) -> np.ndarray:
-        """Each value less that of the constraints alone, in their errors; NaN if there is none."""
+        """Each value less that of the constraints alone, in their errors; NaN if there is none.
+
+        Example:
+            >>> def model(y, mu, shift):
+            ...     return {"y": -0.5 * (y - mu - shift) ** 2, "shift": -0.5 * (shift / 2) ** 2}
+            >>> impacts = jm.fit(model, {"y": 3.0}, {"mu": 0, "shift": 1}).impacts("mu")
+            >>> abs(impacts.pulls).round(3)
+            array([0.])
+        """
         centres, widths = self._prefit()
         return (self.values - centres) / widths
 
     @property
     def pull_errors(self) -> np.ndarray:
-        """Each error over that of the constraints alone. Below 1, the data constrain it too."""
+        """Each error over that of the constraints alone. Below 1, the data constrain it too.
+
+        Example:
+            >>> def model(y, mu, shift):
+            ...     return {"y": -0.5 * (y - mu - shift) ** 2, "shift": -0.5 * (shift / 2) ** 2}
+            >>> impacts = jm.fit(model, {"y": 3.0}, {"mu": 0, "shift": 1}).impacts("mu")
+            >>> impacts.pull_errors.round(3)
+            array([1.])
+        """
         return self.errors / self._prefit()[1]
 
     def to_frame(self) -> "pandas.DataFrame":
@@ -65,7 +90,8 @@ class Impacts(summary.Printable):
             `value`, `error`, `pull` and `pull_error`.
 
         Example:
-            >>> fit = jm.fit(jm.demo.ccn, jm.demo.CCN_DATA, {"C": 100, "k": 1})
+            >>> from jaxmle.demo import CCN_DATA, ccn
+            >>> fit = jm.fit(ccn, CCN_DATA, {"C": 100, "k": 1})
             >>> fit.impacts("C").to_frame().shape
             (1, 6)
         """
@@ -89,7 +115,8 @@ class Impacts(summary.Printable):
             ValueError: If `top` is not a positive whole number.
 
         Example:
-            >>> fit = jm.fit(jm.demo.ccn, jm.demo.CCN_DATA, {"C": 100, "k": 1})
+            >>> from jaxmle.demo import CCN_DATA, ccn
+            >>> fit = jm.fit(ccn, CCN_DATA, {"C": 100, "k": 1})
             >>> fit.impacts("C").plot().get_xlabel()
             'shift of C'
         """
@@ -127,22 +154,58 @@ def find_impacts(profiler: Profiler, solution: Solution, name: str) -> Impacts:
         )
     sizes = np.nan_to_num(np.fmax(*np.abs(shifts[:, others])), nan=-1)
     order = others[np.argsort(-sizes, kind="stable")]
-    prefit = functools.cache(lambda: pulls(profiler, index)[:, order])
+    nominal = functools.cache(lambda: prefit(profiler, index)[:, order])
     names = tuple(profiler.names[i] for i in order)
     up, down = shifts[:, order]
-    return Impacts(profiler.names[index], names, up, down, x[order], errors[order], prefit)
+    return Impacts(profiler.names[index], names, up, down, x[order], errors[order], nominal)
 
 
 def _conditional(profiler: Profiler, moved: np.ndarray, errors: np.ndarray) -> np.ndarray:
     """The best points with each parameter held up, then down. One that meets a bound stops."""
-    x, covariance = profiler.top.x[0], np.nan_to_num(profiler.top.covariance[0])
-    held, rows = np.tile(moved, 2), np.arange(2 * len(moved))
+    x, held = profiler.top.x[0], np.tile(moved, 2)
     wanted = x[held] + np.concatenate([errors, -errors])
-    steps = np.clip(wanted, profiler.lower[0, held], profiler.upper[0, held]) - x[held]
-    pinned, fits = np.eye(len(x), dtype=bool)[held], np.zeros(len(rows), int)
-    plain = x + pinned * steps[:, None]
-    guided = x + covariance[held] * (steps / covariance[held, held])[:, None]
-    found = profiler.maximise(np.where(pinned, plain, guided), pinned, fits)
-    if len(again := rows[~found.good]):
-        found.put(again, profiler.maximise(plain[again], pinned[again], fits[again], thorough=True))
-    return np.where(found.good[:, None], found.x, np.nan).reshape(2, len(moved), -1)
+    pinned = np.eye(len(x), dtype=bool)[held]
+    starts = np.clip(np.where(pinned, wanted[:, None], x), profiler.lower, profiler.upper)
+    points = _by_chords(profiler, starts, held)
+    if len(rest := np.flatnonzero(np.isnan(points).any(axis=1))):
+        found = profiler.maximise(starts[rest], pinned[rest], 0 * rest, thorough=True)
+        points[rest] = np.where(found.good[:, None], found.x, np.nan)
+    return points.reshape(2, len(moved), -1)
+
+
+def _by_chords(profiler: Profiler, starts: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """Newton's method with the fit's own Hessian, which is nearly right one error away.
+
+    A step costs one gradient, where the solver's costs one for each parameter. The rows that do
+    not converge, or that change which bounds are active, are NaN.
+    """
+    top, found = profiler.top.take(0), np.full_like(starts, np.nan)
+    if not top.ok:
+        return found
+    free, scales = ~top.held, profiler.scales()[0]
+    units, curvature = np.outer(scales, scales), -top.hessian / profiler.strength[0]
+    inverse = np.linalg.inv(np.where(pairs(free), curvature * units, np.eye(len(free))))
+    inverse = np.where(pairs(free), inverse * units, 0)
+    # How all the parameters follow the held one of each row.
+    follow, live = inverse[held] / inverse[held, held][:, None], np.arange(len(held))
+    x, last = top.x + follow * (starts - top.x)[live, held, None], np.full(len(held), np.inf)
+    for _ in range(MOST_CHORDS):
+        x[live, held[live]] = starts[live, held[live]]
+        inside = ((profiler.lower <= x[live]) & (x[live] <= profiler.upper)).all(axis=1)
+        if not len(live := live[inside]):
+            break
+        score = evaluate.call_each(profiler.problem, _score, x[live])
+        step = score @ inverse
+        step -= follow[live] * step[np.arange(len(live)), held[live], None]
+        x[live] += step
+        gain = np.abs(np.sum(step * score, axis=1)) * profiler.strength[0]
+        stays = (free | (score * top.score > 0)).all(axis=1)
+        done = live[(gain < CLOSE) & stays]
+        found[done] = x[done]
+        closing, last[live] = (gain >= CLOSE) & (gain < last[live]), gain
+        live = live[closing]
+    return found
+
+
+def _score(objective: Objective, x: Array) -> Array:
+    return derivatives.gradient(objective.value, x)

@@ -47,8 +47,9 @@ class Limit(summary.Printable):
     Example:
         >>> def count(n, signal):
         ...     return jm.observe(n, jm.distributions.Poisson(signal + 50))
-        >>> jm.fit(count, {"n": 50}, {"signal": 1}).upper_limit("signal")
-        signal < 15.17 at 95% CL (CLs, asymptotic)...
+        >>> fit = jm.fit(count, {"n": [58, 49, 61]}, {"signal": 1})
+        >>> fit.upper_limit("signal").expected.round(1)
+        array([ 4.4,  6. ,  8.4, 12. , 16.4])
     """
 
     name: str
@@ -75,7 +76,8 @@ class Limit(summary.Printable):
         Example:
             >>> def count(n, signal):
             ...     return jm.observe(n, jm.distributions.Poisson(signal + 50))
-            >>> jm.fit(count, {"n": 50}, {"signal": 1}).upper_limit("signal").plot().get_ylabel()
+            >>> fit = jm.fit(count, {"n": [58, 49, 61]}, {"signal": 1})
+            >>> fit.upper_limit("signal").plot().get_ylabel()
             'CLs'
         """
         if self._curves is None:

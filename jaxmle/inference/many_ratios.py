@@ -38,6 +38,7 @@ def likelihood_ratio(
             raise TypeError("likelihood_ratio() cannot draw toys under jit, vmap or grad.")
         with lenient_promotion():
             return _traced(null, alternative)
+    single: Callable[..., Ratio]
     single = functools.partial(ratio.likelihood_ratio, toys=toys, seed=seed, simulate=simulate)
     # Fits that were made before a transform are constants in it.
     with jax.core.eval_context():
@@ -83,7 +84,8 @@ def _for_batch(
         methods.append(one.method)
     dofs = np.unique(dof[usable]) if usable.any() else [large.layout.size - small.layout.size]
     method = ", or ".join(dict.fromkeys(methods)) or "nothing"
-    return Ratio(columns[0], int(dofs[0]) if len(dofs) == 1 else dof, *columns[1:], method)
+    statistic, pvalue, sigma = columns
+    return Ratio(statistic, int(dofs[0]) if len(dofs) == 1 else dof, pvalue, sigma, method)
 
 
 def _places(

@@ -1,7 +1,7 @@
 """The profile of W along one parameter."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from jaxmle.inference import grid
 from jaxmle.inference.profiler import Profiler
 from jaxmle.warning import warn
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 SIZE = 101
 MOST_POINTS = 1_000_000
 DROP = 2.0  # the default range shows the 2σ level, and a margin
@@ -17,15 +20,42 @@ DROP = 2.0  # the default range shows the 2σ level, and a margin
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Profile:
-    """ΔW against one parameter, with the others maximised at each value."""
+    """ΔW against one parameter, with the others maximised at each value.
+
+    Attributes:
+        name: The parameter.
+        values: Its values along the curve.
+        delta_w: ΔW at each, or NaN where the other parameters could not be fitted.
+        best: Its fitted value.
+
+    Example:
+        >>> from jaxmle.demo import CCN_DATA, ccn
+        >>> fit = jm.fit(ccn, CCN_DATA, {"C": 100, "k": 1})
+        >>> fit.profile("k", size=3, limits=(0.5, 1.5)).delta_w.round(1)
+        array([-2.1, -0.2, -4.4])
+    """
 
     name: str
     values: np.ndarray
-    delta_w: np.ndarray  # NaN where the other parameters could not be fitted
+    delta_w: np.ndarray
     best: float
 
-    def plot(self, ax: Any = None, *, relative: bool = False) -> Any:
-        """Draw ΔW, or with `relative` the likelihood over its maximum. Returns the axes."""
+    def plot(self, ax: "Axes | None" = None, *, relative: bool = False) -> "Axes":
+        """Draw the curve.
+
+        Args:
+            ax: The axes to draw on. By default a new figure is made.
+            relative: Whether to draw the likelihood over its maximum, in place of ΔW.
+
+        Returns:
+            The axes.
+
+        Example:
+            >>> from jaxmle.demo import CCN_DATA, ccn
+            >>> fit = jm.fit(ccn, CCN_DATA, {"C": 100, "k": 1})
+            >>> fit.profile("k", size=9).plot().get_xlabel()
+            'k'
+        """
         return plots.profile(ax, self._curve(), relative)
 
     def _curve(self) -> plots.Curve:
@@ -33,7 +63,11 @@ class Profile:
 
 
 def find_profile(
-    profiler: Profiler, name: str, size: int | None, limits: Any, drop: float = DROP
+    profiler: Profiler,
+    name: str,
+    size: int | None,
+    limits: tuple[float, float] | None,
+    drop: float = DROP,
 ) -> Profile:
     index = profiler.index(name)
     size = grid.check_size(SIZE if size is None else size, MOST_POINTS)

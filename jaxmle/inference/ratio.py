@@ -46,7 +46,8 @@ class Ratio(summary.Printable):
         method: What the statistic was judged against.
 
     Example:
-        >>> fit = jm.fit(jm.demo.ccn, jm.demo.CCN_DATA, {"C": 100, "k": 1})
+        >>> from jaxmle.demo import CCN_DATA, ccn
+        >>> fit = jm.fit(ccn, CCN_DATA, {"C": 100, "k": 1})
         >>> jm.likelihood_ratio(fit.refit(fixed={"k": 1}), fit).method
         'χ²(1)'
     """
@@ -96,7 +97,7 @@ def likelihood_ratio(
             "case of the alternative, or that is at a lower maximum: try restart()."
         )
     place = find_null(null, alternative)
-    on_bound = np.count_nonzero(place.on_bound)
+    on_bound = int(np.count_nonzero(place.on_bound))
 
     if toys is not None or place.flat.any() or on_bound > 1:
         if np.count_nonzero(place.held) != dof:

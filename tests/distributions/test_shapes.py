@@ -70,7 +70,7 @@ def test_a_polynomial_that_dips_below_zero_between_the_data_is_not_ok():
         return jm.observe(x, jd.Bernstein([1, c, 1], 0, 1))
 
     with pytest.warns(jm.FitWarning, match="negative"):
-        assert not jm.fit(model, {"x": [0.02, 0.1, 0.2, 0.9, 0.95]}, {"c": 1}).ok
+        assert not jm.fit(model, {"x": [0.01, 0.02, 0.05, 0.3, 0.95, 0.97, 0.99]}, {"c": 1}).ok
 
 
 @pytest.mark.usefixtures("strict")
@@ -115,6 +115,7 @@ def test_a_product_has_the_information_of_its_factors():
     expected = stats.norm(loc, 2).logpdf(xy[:, 0]) + stats.expon(0, scale).logpdf(xy[:, 1])
     assert fit.loglik == pytest.approx(expected.sum())
     assert_allclose(fit.covariance, np.diag([4, scale**2]) / 50, atol=1e-7)
+    assert fit.goodness_of_fit(toys=99).pvalue < 0.03  # the first column is far from normal
     with pytest.raises(ValueError, match="needs as many columns"):
         jm.fit(model, {"xy": xy.T}, {"loc": 0, "scale": 1})
 

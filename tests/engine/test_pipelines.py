@@ -51,7 +51,8 @@ def test_rows_are_read_in_any_order(chunks):
     assert_array_equal(np.asarray(lazy[100:][[5, 5, 2]]), X[[105, 105, 102]])
 
 
-def test_the_numbers_outlive_an_hdf5_file(tmp_path):
+def test_the_numbers_outlive_an_hdf5_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxmle.model.lazy.KEPT", 2**12)  # or all of so small a file is kept
     with h5py.File(tmp_path / "x.h5", "w") as file:
         stored = file.create_dataset("x", data=X.astype(">f4"), chunks=(100, 20))
         fits = jm.fit_batch(norm.logpdf, {"x": jm.each(stored)}, START)

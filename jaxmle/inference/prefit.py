@@ -16,7 +16,7 @@ MOST_STEPS = 60
 CLOSE = 1e-10  # the gain in W that is left when the search ends
 
 
-def pulls(profiler: Profiler, index: int) -> np.ndarray:
+def prefit(profiler: Profiler, index: int) -> np.ndarray:
     """The values and the errors from the constraints alone; NaN where those do not settle one.
 
     An auxiliary measurement counts as a constraint if it is no sample of rows, and does not depend
