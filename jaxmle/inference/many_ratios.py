@@ -38,8 +38,11 @@ def likelihood_ratio(
             raise TypeError("likelihood_ratio() cannot draw toys under jit, vmap or grad.")
         with lenient_promotion():
             return _traced(null, alternative)
-    single: Callable[..., Ratio]
-    single = functools.partial(ratio.likelihood_ratio, toys=toys, seed=seed, simulate=simulate)
+
+    def single(*pair: Sourced) -> Ratio:
+        small, large = ((source, record) for source, record in pair if isinstance(source, Problem))
+        return ratio.likelihood_ratio(small, large, toys, seed, simulate)
+
     # Fits that were made before a transform are constants in it.
     with jax.core.eval_context():
         if records[0].shape:

@@ -73,6 +73,7 @@ def test_ragged_ratios():
     expected = [exact_statistic(row, GROUP[: len(row)]) for row in rows]
     assert_allclose(jm.likelihood_ratio(small, large).statistic, expected, atol=1e-6)
     assert_allclose(jm.compare(small, large).bic, np.transpose([small.bic, large.bic]))
+    assert_allclose(small.restart(2).values["rate"], list(map(np.mean, rows)), rtol=1e-6)
 
 
 def test_what_is_refused_for_a_batch(null, alternative):
