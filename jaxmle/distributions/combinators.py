@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from jaxmle.distributions.base import Distribution, Shape
 from jaxmle.distributions.inputs import as_float
-from jaxmle.distributions.multivariate import DistributionLike, as_distribution
+from jaxmle.distributions.multivariate import DistributionLike, Product, as_distribution
 from jaxmle.distributions.negativity import nan_if_negative
 from jaxmle.distributions.special import Tails, between, from_smaller, log_weighted_sum, penalty
 
@@ -99,6 +99,11 @@ class Sum(Distribution):
         below, above = (log_weighted_sum(self.shares, logs) for logs in (belows, aboves))
         return from_smaller(below, above)
 
+    def marginal_tails(self, value: Array) -> Tails:
+        shares = [jnp.expand_dims(s, range(-len(self.event_shape), 0)) for s in self.shares]
+        sides = zip(*(part.marginal_tails(value) for part in self.components), strict=True)
+        return from_smaller(*(log_weighted_sum(shares, logs) for logs in sides))
+
     def landmarks(self, place: Array) -> list[Array]:
         return [path for part in self.components for path in part.landmarks(place)]
 
@@ -118,21 +123,17 @@ class Sum(Distribution):
             left -= share
         return drawn
 
-    def nodes(self) -> tuple[Array, Array]:
-        """Those of all components, by the general rule, which suits a sum of densities."""
-        values, weights = [], []
+    def general_nodes(self) -> tuple[Array, Array]:
+        """Those of all components."""
+        values, weights, batch = [], [], self.batch_shape
         for share, part in zip(self.shares, self.components, strict=True):
-            if part.event_shape:
+            if part.event_shape and not isinstance(part, Product | Sum):
                 raise ValueError("Expectations are not available for a mixture of vectors; bin it.")
-            own_values, own_weights = (
-                jnp.broadcast_to(
-                    jnp.expand_dims(a, range(1, len(self.batch_shape) + 2 - a.ndim)),
-                    (len(a), *self.batch_shape),
-                )
-                for a in (part.nodes() if isinstance(part, Sum) else Distribution.nodes(part))
-            )
-            values.append(own_values)
-            weights.append(share * own_weights)
+            own_values, own_weights = part.general_nodes()
+            new_axes, shape = range(1, len(batch) + 2 - own_weights.ndim), (len(own_values), *batch)
+            own_values = jnp.expand_dims(own_values, new_axes)
+            values.append(jnp.broadcast_to(own_values, shape + part.event_shape))
+            weights.append(share * jnp.broadcast_to(jnp.expand_dims(own_weights, new_axes), shape))
         return jnp.concatenate(values), jnp.concatenate(weights)
 
 
@@ -143,6 +144,15 @@ class Mixture(Sum):
         weights: None may be negative. With one too few, the last component takes what the others
             leave of 1.
         components: A list of distributions.
+
+    Raises:
+        ValueError: If the number of weights does not suit the components.
+        TypeError: If a component is an `Extended`.
+
+    Example:
+        >>> jd = jm.distributions
+        >>> print(f"{jd.Mixture([0.25], [jd.Normal(0, 1), jd.Normal(4, 1)]).mean:.3f}")
+        3.000
     """
 
     def __init__(self, weights: ArrayLike, components: Sequence[DistributionLike]) -> None:
@@ -170,6 +180,14 @@ class Extended(Sum):
     Args:
         yields: One number for each component.
         components: A list of distributions.
+
+    Raises:
+        ValueError: If there is not one single number for each component.
+
+    Example:
+        >>> jd = jm.distributions
+        >>> print(f"{jd.Extended([10, 90], [jd.Normal(5, 1), jd.Uniform(0, 10)]).total:.3f}")
+        100.000
     """
 
     has_fixed_size = False
@@ -210,9 +228,16 @@ class Truncated(Distribution):
     """A distribution of which only values from `low` to `high` are seen, both included.
 
     Args:
-        distribution: Of all values. In an `Extended`, each yield then counts those that are seen.
-        low: The least value that is seen; None for no limit. It may differ by row.
-        high: The greatest.
+        distribution: The distribution of all values. In an `Extended`, each yield then counts those
+            that are seen.
+        low: The least value that is seen, or None for no limit. It may differ by row. For a
+            `Product` it has an element for each factor.
+        high: The greatest value that is seen.
+
+    Example:
+        >>> jd = jm.distributions
+        >>> print(f"{jd.Truncated(jd.Uniform(0, 10), low=6).cdf(7):.3f}")
+        0.250
     """
 
     parameters = ("distribution", "low", "high")
@@ -226,6 +251,12 @@ class Truncated(Distribution):
         if isinstance(distribution, Extended):
             parts = [Truncated(part, low, high) for part in distribution.components]
             return Extended(distribution.amounts, parts)
+        if isinstance(distribution, Product):
+            count = len(distribution.components)
+            lows, highs = ([None] * count if end is None else split(end) for end in (low, high))
+            if not len(lows) == len(highs) == count:
+                raise ValueError("The limits of a Product need one element for each factor.")
+            return Product(list(map(Truncated, distribution.components, lows, highs)))
         return super().__new__(cls)
 
     def __init__(
@@ -244,8 +275,7 @@ class Truncated(Distribution):
 
     def _cut(self) -> tuple[Tails, Tails, Array]:
         """The tails of the whole distribution at both limits, and the log-probability between."""
-        low = jnp.ceil(self.low) - 1 if self.discrete else self.low
-        ends = self.distribution.log_tails(low), self.distribution.log_tails(self.high)
+        ends = self.distribution.log_tails_before(self.low), self.distribution.log_tails(self.high)
         inside = between(*ends)
         return *ends, inside + penalty(~(inside > -np.inf), np.nan)
 
@@ -282,6 +312,14 @@ class Censored(Distribution):
         right: True for the rows whose true value is above the recorded one.
         upper: For a row whose true value is above the recorded one and at most this, the
             other end. For any other row, NaN or the recorded value itself.
+
+    Raises:
+        TypeError: If `distribution` is an `Extended`.
+
+    Example:
+        >>> jd = jm.distributions
+        >>> print(f"{jd.Censored(jd.Exponential(2), right=True).log_prob(6):.3f}")
+        -3.000
     """
 
     parameters = ("distribution", "left", "right", "upper")

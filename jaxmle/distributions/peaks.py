@@ -24,6 +24,7 @@ from jaxmle.distributions.special import (
     log_normal_tail,
     log_sigmoid,
     log_weighted_sum,
+    penalty,
     unit_of,
 )
 
@@ -37,6 +38,16 @@ class CrystalBall(Family):
 
     `scale` is the standard deviation of the core, `beta` is positive and `m` exceeds 1, as in
     SciPy. With `m=inf` the tail is exponential, and `beta=inf` is `Normal(loc, scale)`.
+
+    Args:
+        beta: The tail begins so many widths below `loc`.
+        m: The power of the tail.
+        loc: The position of the peak.
+        scale: The standard deviation of the core.
+
+    Example:
+        >>> print(f"{jm.distributions.CrystalBall(1, 4, loc=91, scale=2).mean:.3f}")
+        89.753
     """
 
     parameters = ("beta", "m", "loc", "scale")
@@ -79,10 +90,13 @@ class CrystalBall(Family):
         fall = deformed_log(depth, self.scale, beta, 1 / self.m)
         return in_tail, divide(jnp.where(in_tail, 0, offset), self.scale), fall
 
-    def _log_density(self, x: Array) -> Array:
+    def _log_shape(self, x: Array) -> Array:
+        """The log-density less that at the top."""
         in_tail, z, fall = self._split(x)
-        shape = jnp.where(in_tail, -(self._joint() ** 2) / 2 - fall, -z * z / 2)
-        return shape - (self._log_area() + jnp.log(self.scale))
+        return jnp.where(in_tail, -(self._joint() ** 2) / 2 - fall, -z * z / 2)
+
+    def _log_density(self, x: Array) -> Array:
+        return self._log_shape(x) - (self._log_area() + jnp.log(self.scale))
 
     def _tails(self, x: Array) -> Tails:
         (in_tail, z, fall), (tail, core) = self._split(x), self._areas()
@@ -94,6 +108,13 @@ class CrystalBall(Family):
         outside = both_tails(tail_share - (1 - 1 / self.m) * fall, True)
         below, above = (jnp.where(in_tail, *pair) for pair in zip(outside, in_core, strict=True))
         return below, above
+
+    def _log_area_below(self, x: Array) -> Array:
+        """For a height of 1 and an x of at most `loc`. It compiles far sooner than `_tails`."""
+        (in_tail, z, fall), tail = self._split(x), self._areas()[0]
+        joint, here = (log_normal_tail(a) + HALF_LOG_2PI for a in (self._joint(), -z))
+        core = log_weighted_sum([1.0, -1.0, 1.0], [tail, joint, here])
+        return jnp.where(in_tail, tail - (1 - 1 / self.m) * fall, core)
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         beta, whole = self._joint(), self._log_area()
@@ -126,12 +147,116 @@ class CrystalBall(Family):
         )
 
 
+class DoubleCrystalBall(Family):
+    """A normal peak with a power-law tail on each side.
+
+    Args:
+        beta_left: The left tail begins so many widths below `loc`. It is positive, or `inf`.
+        m_left: The power of the left tail. It exceeds 1, and `inf` makes the tail exponential.
+        beta_right: The right tail begins so many widths above `loc`.
+        m_right: The power of the right tail.
+        loc: The position of the peak.
+        scale: The standard deviation of the core.
+
+    Example:
+        >>> peak = jm.distributions.DoubleCrystalBall(1.5, 4, 1.5, 4, loc=91, scale=2)
+        >>> print(f"{peak.mean:.1f}")
+        91.0
+    """
+
+    parameters = ("beta_left", "m_left", "beta_right", "m_right", "loc", "scale")
+    beta_left: Array
+    m_left: Array
+    beta_right: Array
+    m_right: Array
+    loc: Array
+    scale: Array
+
+    def __init__(
+        self,
+        beta_left: ArrayLike,
+        m_left: ArrayLike,
+        beta_right: ArrayLike,
+        m_right: ArrayLike,
+        loc: ArrayLike = 0.0,
+        scale: ArrayLike = 1.0,
+    ) -> None:
+        self._set(beta_left, m_left, beta_right, m_right, loc, scale)
+
+    def _side(self, is_left: Array) -> CrystalBall:
+        """The peak at zero whose lower half is this side, mirrored if it is the right one."""
+        beta = jnp.where(is_left, self.beta_left, self.beta_right)
+        return CrystalBall(beta, jnp.where(is_left, self.m_left, self.m_right), 0.0, self.scale)
+
+    def _left(self) -> CrystalBall:
+        return CrystalBall(self.beta_left, self.m_left, 0.0, self.scale)
+
+    def _right(self) -> CrystalBall:
+        return CrystalBall(self.beta_right, self.m_right, 0.0, self.scale)
+
+    @property
+    def valid(self) -> Array:
+        return self._left().valid & self._right().valid
+
+    def _bulk(self) -> tuple[Array, Array]:
+        return self.loc, self.scale
+
+    def _log_areas(self) -> tuple[Array, Array, Array]:
+        """Of both one-sided peaks and of the whole, which lacks their two normal halves."""
+        left, right = self._left()._log_area(), self._right()._log_area()
+        normal = jnp.full_like(left, HALF_LOG_2PI)
+        return left, right, log_weighted_sum([1.0, 1.0, -1.0], [left, right, normal])
+
+    def _log_density(self, x: Array) -> Array:
+        shape = self._side(x < self.loc)._log_shape(-fold(x - self.loc))
+        return shape - (self._log_areas()[2] + jnp.log(self.scale))
+
+    def _tails(self, x: Array) -> Tails:
+        outer = self._side(x < self.loc)._log_area_below(-fold(x - self.loc))
+        return both_tails(outer - self._log_areas()[2], x < self.loc)
+
+    def invert(self, log_below: Array, log_above: Array) -> Array:
+        left, right, whole = self._log_areas()
+        is_left = log_below < self._tails(self.loc)[0]
+        outer = jnp.where(is_left, log_below - left, log_above - right) + whole
+        offset = self._side(is_left).invert(*both_tails(outer, True))
+        return self.loc + jnp.where(is_left, offset, -offset)
+
+    def _moments(self) -> tuple[Array, Array]:
+        """The means of z and of z²."""
+        *areas, whole = self._log_areas()
+        shares = [jnp.exp(area - whole) for area in areas]
+        left, right = self._left()._moments(), self._right()._moments()
+        square = shares[0] * left[1] + shares[1] * right[1] - jnp.exp(HALF_LOG_2PI - whole)
+        return shares[0] * left[0] - shares[1] * right[0], square
+
+    @property
+    def mean(self) -> Array:
+        endless = penalty(self.m_left <= 2, -np.inf) + penalty(self.m_right <= 2, np.inf)
+        return jnp.where(endless == 0, self.loc + self.scale * self._moments()[0], endless)
+
+    @property
+    def variance(self) -> Array:
+        (first, second), finite = self._moments(), (self.m_left > 3) & (self.m_right > 3)
+        spread = jnp.where(finite, self.scale**2 * (second - first**2), np.inf)
+        return jnp.broadcast_to(spread, self.batch_shape)
+
+
 class Voigt(Family):
     """A normal of deviation `sigma`, convolved with a Cauchy of half width `gamma`.
 
     Either width may be 0. The convolution is a trapezoid sum whose nodes straddle x, plus an exact
     term for the poles (Matta and Reichel, 1971). All its terms are positive, so the wings keep
     their digits. Far from the core it is the Cauchy, with corrections in powers of `sigma`.
+
+    Args:
+        loc: The centre.
+        sigma: The standard deviation of the normal part.
+        gamma: The half width at half height of the Cauchy part.
+
+    Example:
+        >>> print(f"{jm.distributions.Voigt(0, 1, 0).variance:.3f}")
+        1.000
     """
 
     parameters = ("loc", "sigma", "gamma")
