@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from jaxmle import storage
 from jaxmle.engine import placement, precision
@@ -15,17 +14,16 @@ from jaxmle.engine.coupling import require_own_rows, require_repeatable
 from jaxmle.engine.log_likelihood import pure_log_likelihood
 from jaxmle.engine.problem import Problem, Settings
 from jaxmle.engine.ragged import Ragged, build_source
-from jaxmle.inference import comparison, ratio
+from jaxmle.inference import comparison, many_ratios, ratio
 from jaxmle.inference.simulation import Simulate
 from jaxmle.model.binding import FREQUENCIES, Model, Signature, with_factors
-from jaxmle.model.data import Each, column_names
-from jaxmle.result import Fit, solved, tested
-from jaxmle.solver.status import Status
+from jaxmle.model.data import column_names
+from jaxmle.model.groups import common_keys
+from jaxmle.result import Fit, PerRow, solved, tested
 
 if TYPE_CHECKING:
     import optax
 
-PerRow = ArrayLike | Each | Mapping[str, ArrayLike | Each]  # an element for each row, or by term
 DeviceChoice = int | Sequence[jax.Device] | jax.sharding.Mesh
 
 
@@ -128,7 +126,8 @@ def fit_batch(
     settings = _settings(model, covariance, optimizer, max_steps, devices, dtype)
     settings = settings._replace(batch=True, progress=progress)
     data = with_factors(data, weights, frequencies, clusters)
-    return solved(_source(settings, data, start, fixed, bounds))
+    groups = common_keys(data, start, fixed)
+    return solved(_source(settings, data, start, fixed, bounds), groups=groups)
 
 
 def log_likelihood(model: Model, data: Any) -> Callable[[Mapping[str, Any]], jax.Array]:
@@ -168,6 +167,9 @@ def likelihood_ratio(
     parameter on its bound. Where the null leaves a parameter without effect, such as the position
     of an absent peak, it is against toys.
 
+    Two batches are tested fit by fit. There, and under `jit`, `vmap` or `grad`, a pair that cannot
+    be tested gives NaN.
+
     Args:
         null: The smaller model's fit.
         alternative: The larger model's.
@@ -189,16 +191,16 @@ def likelihood_ratio(
     """
     for role, one in (("null", null), ("alternative", alternative)):
         # With a signal held at zero, its position has no effect; the test allows for that.
-        _require_ok(one, f"The {role}", idle_allowed=one is null and _only_idle(null))
-    small, large = ((one._single("likelihood_ratio"), one._record) for one in (null, alternative))
-    return ratio.likelihood_ratio(small, large, toys, seed, simulate)
+        _require_ok(one, f"The {role}", idle_allowed=one is null)
+    small, large = ((one._attached("likelihood_ratio"), one._record) for one in (null, alternative))
+    return many_ratios.likelihood_ratio(small, large, toys, seed, simulate)
 
 
 def compare(*fits: Fit, **named: Fit) -> comparison.Comparison:
     """Compare fits to the same data by W, AIC, AICc, BIC and Akaike weights.
 
     Args:
-        *fits: Single fits, each named after its model.
+        *fits: Fits, or batches of one size, each named after its model.
         **named: More, named by their keywords.
 
     Returns:
@@ -225,7 +227,7 @@ def compare(*fits: Fit, **named: Fit) -> comparison.Comparison:
     labelled |= named
     if not labelled:
         raise ValueError("compare() needs at least one fit.")
-    attached = [(one._single("compare"), one._record) for one in labelled.values() if one._source]
+    attached = [(one._attached("compare"), one._record) for one in labelled.values() if one._source]
     return comparison.compare({name: one._record for name, one in labelled.items()}, attached)
 
 
@@ -249,21 +251,13 @@ def load(path: str | os.PathLike[str]) -> Fit:
     return Fit(storage.load(path))
 
 
-def _only_idle(null: Fit) -> bool:
-    """Whether all that a fit fails to identify is parameters with no effect on W."""
-    if not isinstance(null, Fit) or null.status is not Status.NOT_IDENTIFIED:
-        return False
-    flat = np.asarray(null._record.solution.direction) != 0
-    return not null.hessian[flat].any()
-
-
 def _require_ok(one: object, role: str, idle_allowed: bool = False) -> None:
-    if not isinstance(one, Fit) or one._record.shape:
-        raise TypeError(
-            f"{role} must be the result of a single fit; got "
-            f"{'a batch' if isinstance(one, Fit) else type(one).__name__}."
-        )
-    if not one.ok and not idle_allowed:
+    """In a batch or under a transform, a fit that is not ok gives NaN instead."""
+    if not isinstance(one, Fit):
+        raise TypeError(f"{role} must be the result of a fit; got {type(one).__name__}.")
+    if one._record.shape or one._record.is_traced:
+        return
+    if not one.ok and not (idle_allowed and ratio.is_only_idle(one._record.solution)):
         raise ValueError(
             f"{role} is not ok, so its W is not that of a proper maximum. {one.message}"
         )

@@ -77,6 +77,7 @@ def write(record: Record, file: BinaryIO) -> None:
             [s.name, s.label, s.shape, s.dtype.name, int(s.form), list(free)]
             for s, free, _ in layout.spans()
         ],
+        "labels": {slot.label: slot.labels for slot in layout.slots if slot.labels},
         "information": record.information,
         "notes": record.notes,
         "solutions": [
@@ -177,8 +178,9 @@ def _decoded(header: dict[str, Any], array: Any) -> Record:
             return {key: decoded(value) for key, value in content}
         return {"list": list, "tuple": tuple}[kind](map(decoded, content))
 
+    labels = header.get("labels", {})
     slots = tuple(
-        Slot(name, label, tuple(shape), np.dtype(dtype), Form(form))
+        Slot(name, label, tuple(shape), np.dtype(dtype), Form(form), tuple(labels.get(label, ())))
         for name, label, shape, dtype, form, _ in header["slots"]
     )
     free = tuple(

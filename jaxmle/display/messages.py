@@ -128,7 +128,7 @@ def _stalled(report: Report) -> str:
     if report.cause == "NEGATIVE":
         return (
             "At these values the model's density is negative somewhere in its range, so W is no "
-            "log-likelihood. Keep the yields or weights positive with `bounds`."
+            "log-likelihood. Keep the yields, weights or coefficients positive with `bounds`."
         )
     if report.cause == "ASYMMETRIC":
         return (

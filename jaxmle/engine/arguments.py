@@ -41,7 +41,14 @@ class Arguments:
 
     def slots(self) -> list[Slot]:
         return [
-            Slot(a.name, e.label, e.shape, e.value.dtype, Form.FLOAT)
+            Slot(
+                a.name,
+                e.label,
+                e.shape,
+                e.value.dtype,
+                Form.FLOAT,
+                self.settings.model.labels_for(e),
+            )
             for a in self.in_order()[0]
             for e in a.entries
         ]
@@ -66,11 +73,11 @@ class Arguments:
     def assign(self, name: str, value: Any, source: str) -> None:
         if name in self.settings.model.ordered([name]) and str(name).isidentifier():
             binding.refuse_twice(name, self.data, source)
-            self.parameters[name] = binding.parameter(name, value, source)
+            self.parameters[name] = self.settings.model.parameter(name, value, source)
             return
         slots = self.slots()
         places = locate(name, slots, source)
-        given = binding.parameter(name, value, source).entries
+        given = self.settings.model.parameter(name, value, source).entries
         if len(places) != len(given):
             raise ValueError(
                 f"`{source}` entry {name!r} has {len(given)} arrays, but the parameter has "

@@ -15,7 +15,7 @@ from jaxmle.engine.record import Record
 from jaxmle.model import binding
 from jaxmle.model.binding import Model, Signature
 from jaxmle.model.data import column_names
-from jaxmle.model.parameters import is_part
+from jaxmle.model.parameters import is_part, own_name
 
 
 def attach(
@@ -41,6 +41,7 @@ def attach(
     settings = Settings(
         Signature(model), record.information, None, solution.x.dtype, bool(record.shape)
     )
+    settings.model.labels = {s.label: s.labels for s in record.layout.slots if s.labels}
     # A file may hold sandwich errors without their units. Its W and its intervals need none.
     if record.information == "sandwich" and record.units is None:
         settings = settings._replace(covariance="hessian")
@@ -83,6 +84,7 @@ def attach(
 def at_truth(problem: Problem, x: np.ndarray, truth: Mapping[str, Any]) -> Problem:
     """The problem started at other values. Those that it holds fixed, it holds there."""
     layout, truth = problem.layout, binding.mapping(truth, "truth")
+    truth = {own_name(str(name), layout.slots): value for name, value in truth.items()}
     known = [name for name, _ in layout.structures]
     for name in truth:
         if not any(is_part(str(name), whole) for whole in known):

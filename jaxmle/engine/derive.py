@@ -48,6 +48,7 @@ def derive_problem(
         return {name: constraint(t) if name in constraints else t for name, t in terms.items()}
 
     signature = Signature(model)
+    signature.labels = problem.settings.model.labels
     kind = inspect.Parameter.KEYWORD_ONLY
     signature.named = dict.fromkeys(names, inspect.Parameter("argument", kind))
     with precision.scope(problem.settings.dtype):

@@ -10,6 +10,7 @@ from jaxmle.engine.placement import Devices
 from jaxmle.model.binding import FACTORS, Signature
 from jaxmle.model.bounds import BoundsByLabel
 from jaxmle.model.data import Each
+from jaxmle.model.lazy import Lazy
 from jaxmle.model.likelihood import Likelihood
 from jaxmle.model.parameters import Layout
 from jaxmle.solver.arrays import Numeric
@@ -72,7 +73,7 @@ class Problem(NamedTuple):
         if self.settings.devices is None:
             return self
         executables = executables_for(self.likelihood.traced, self.layout.free, None, True, False)
-        inputs = tuple(a if a is None else np.asarray(a) for a in self.inputs)
+        inputs = tuple(a if isinstance(a, Lazy | None) else np.asarray(a) for a in self.inputs)
         settings = self.settings._replace(devices=None)
         return self._replace(settings=settings, executables=executables, inputs=inputs)
 

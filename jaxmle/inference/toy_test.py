@@ -158,6 +158,10 @@ def _probes_of(objective: Objective, x: Array, term: Term) -> list[Array]:
     if isinstance(distribution, MultivariateNormal):
         tails = Normal().log_tails(distribution.standardised(value))
         return [_anderson_darling(*tails, times[..., None])] * 2
+    if distribution.event_shape and not kind:
+        below, above = (jnp.moveaxis(a, -1, 0) for a in distribution.marginal_tails(value))
+        columns = [_anderson_darling(b, a, times) for b, a in zip(below, above, strict=True)]
+        return [jnp.stack(columns).sum()] * 2
     if kind == residuals.DEVIANCE:
         cells, counts = residuals.as_counts(value, distribution)
         reported = total(counts.deviance(cells))

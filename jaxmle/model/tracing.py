@@ -44,6 +44,7 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     form: Form
+    labels: tuple[str, ...] = ()  # of its elements, if its start was a pandas Series
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +96,7 @@ def trace(
     forms, closed, returned = _find_forms(model, arguments, fitted)
 
     slots = tuple(
-        Slot(name, entry.label, entry.shape, _dtype(entry, form), form)
+        Slot(name, entry.label, entry.shape, _dtype(entry, form), form, model.labels_for(entry))
         for name, entry, form in zip(names, entries, forms, strict=True)
     )
     count = sum(len(argument.entries) for argument in parameters)
