@@ -1,5 +1,10 @@
-"""`python -m benchmarks.accuracy`: jaxmle and its peers on NIST's problems and hard cases."""
+"""`python -m benchmarks.accuracy`: jaxmle and its peers on NIST's problems and hard cases.
 
+With `--headline` it prints only the first table, which is much quicker.
+"""
+
+import argparse
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -46,6 +51,25 @@ def by_iminuit(pair: nist.Pair) -> Answer:
     return np.array(result.values), result.valid
 
 
+def by_optimistix(pair: nist.Pair) -> Answer:
+    import optimistix
+
+    solver = optimistix.LevenbergMarquardt(rtol=1e-12, atol=1e-12)
+    with jax.enable_x64():
+        start = jnp.asarray(pair.start / pair.units)
+        found = optimistix.least_squares(
+            _residuals_of(pair.name), solver, start, max_steps=10_000, throw=False
+        )
+        return np.array(found.value), bool(found.result == optimistix.RESULTS.successful)
+
+
+@functools.cache
+def _residuals_of(name: str) -> Callable[[jax.Array, None], jax.Array]:
+    """One function for both starts of a problem, so that Optimistix compiles it once."""
+    pair = nist.problems()[name][0]
+    return lambda b, _: residuals(pair, b, jnp)
+
+
 def by_jaxmle(observed: bool, free_sigma: bool) -> Callable[[nist.Pair], Answer]:
     def fit(pair: nist.Pair) -> Answer:
         found = pair.fit(observed, free_sigma)
@@ -74,9 +98,24 @@ def attempt(call: Callable[..., Any], *arguments: Any) -> Any:
             return None
 
 
+def score_headline() -> None:
+    """Both counts for the problems as given: by digits, and by what matters to a statistician."""
+    print("| Fitter | Six digits | Within 0.1 certified deviations |\n" + "|---" * 3 + "|")
+    fitters = {"jaxmle": by_jaxmle(True, False)}
+    fitters |= {name: fitter for name, fitter in FITTERS.items() if "jaxmle" not in name}
+    fitters["Optimistix, tuned"] = by_optimistix
+    pairs = [pair for both in nist.problems().values() for pair in both]
+    for name, fitter in fitters.items():
+        answers = [(pair, answer[0]) for pair in pairs if (answer := attempt(fitter, pair))]
+        exact = sum(pair.digits(b) >= 6 for pair, b in answers)
+        close = sum(pair.distance(b) <= 0.1 for pair, b in answers)
+        print(f"| {name} | {exact} | {close} |", flush=True)
+        jax.clear_caches()
+
+
 def score_nist() -> None:
     print(
-        "| Fitter | As given | Rescaled | Moved starts | Far off, yet claims success |\n"
+        "\n| Fitter | As given | Rescaled | Moved starts | Far off, yet claims success |\n"
         + "|---" * 5
         + "|"
     )
@@ -128,7 +167,12 @@ def score_hard_cases() -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--headline", action="store_true")
+    only_headline = parser.parse_args().headline
     if not nist.problems():
         raise SystemExit(reference.ABSENT)
-    score_nist()
-    score_hard_cases()
+    score_headline()
+    if not only_headline:
+        score_nist()
+        score_hard_cases()

@@ -44,6 +44,12 @@ class Pair:
         ours, theirs = (_canonical(self.name, c) for c in (b * self.units, self.certified))
         return correct_digits(ours, theirs)
 
+    def distance(self, b: np.ndarray) -> float:
+        """How far the worst parameter is from its certified value, in certified deviations."""
+        ours, theirs = (_canonical(self.name, c) for c in (b * self.units, self.certified))
+        places = [np.flatnonzero(np.abs(self.certified) == abs(value))[0] for value in theirs]
+        return float(np.max(np.abs(ours - theirs) / self.certified_sd[places]))
+
     def fit(self, observed: bool, free_sigma: bool, covariance: str | None = None) -> jm.Fit:
         """By jaxmle, with default settings. A free σ starts at 1."""
 
