@@ -1,105 +1,70 @@
 """Figures of data, model and residuals."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxmle.display.style import GUIDE, INK, Key, add_legend, label_axes
+from jaxmle.display.contents import (
+    RESIDUAL,
+    Axis,
+    Curves,
+    Histogram,
+    Image,
+    Panel,
+    Points,
+    Pulls,
+    Survival,
+)
+from jaxmle.display.style import GUIDE, INK, Key, add_legend, figure_of, label_axes
 
-PARTS = ("#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#66a61e")
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.typing import ColorType
+
+PARTS = ("#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#66a61e", "#e6ab02", "#a6761d", "#666666")
 MOST_BARS = 300  # points; beyond that, they are drawn as dots
+MOST_NAMES = 30  # of pulls; beyond that, only the largest are named
 
 
-class Line(NamedTuple):
-    x: np.ndarray
-    mean: np.ndarray
-    error: np.ndarray  # of the mean
-    scatter: np.ndarray | None  # of a new value about it
-
-
-class Points(NamedTuple):
-    x_name: str
-    y_name: str
-    x: np.ndarray
-    y: np.ndarray
-    x_error: np.ndarray | None
-    y_error: np.ndarray | None
-    residuals: np.ndarray
-    line: Line
-
-
-class Histogram(NamedTuple):
-    name: str
-    edges: np.ndarray
-    counts: np.ndarray
-    scatter: np.ndarray
-    mean: np.ndarray
-    x: np.ndarray | None  # where the parts are given; None for one value per bin
-    parts: list[np.ndarray]
-
-
-class Survival(NamedTuple):
-    name: str
-    low: np.ndarray  # each true value is between these
-    high: np.ndarray
-    weights: np.ndarray
-    x: np.ndarray
-    model: np.ndarray
-
-
-class Image(NamedTuple):
-    data: np.ndarray
-    model: np.ndarray
-    residuals: np.ndarray
-    edges: list[np.ndarray]  # none for pixels
-
-
-class Panel(NamedTuple):
-    title: str | None
-    content: Points | Histogram | Survival | Image
-
-
-def draw(axes: Any, panels: Sequence[Panel]) -> Any:
-    """One panel on each of the axes, with its residuals inside the same space.
-
-    Returns the figure.
-    """
-    import matplotlib.pyplot as plt
-
-    if axes is None:
-        images = any(isinstance(panel.content, Image) for panel in panels)
-        columns = 1 if images else min(len(panels), 3 if len(panels) > 4 else 2)
-        rows = -(-len(panels) // columns)
-        size = (10, 3.3 * rows) if images else (5.4 * columns, 4.6 * rows)
-        figure = plt.figure(figsize=size, layout="constrained")
-        axes = [figure.add_subplot(rows, columns, i + 1) for i in range(len(panels))]
-    if np.size(axes) == 1 < len(panels):
-        axes = _divide(np.ravel(axes)[0], 1, len(panels))
-    if np.size(axes) != len(panels):
+def draw(given: "Axes | Sequence[Axes] | None", panels: Sequence[Panel]) -> "Figure":
+    """One panel on each of the axes, with its residuals inside the same space."""
+    axes = _new_axes(panels) if given is None else list(np.ravel(np.asarray(given, object)))
+    if len(axes) == 1 < len(panels):
+        axes = _divide(axes[0], 1, len(panels))
+    if len(axes) != len(panels):
         raise ValueError(
-            f"`ax` must have one axes for each of the {len(panels)} terms; got {np.size(axes)}."
+            f"`ax` must be one axes, or one for each of the {len(panels)} panels; got {len(axes)}."
         )
-    for ax, (title, content) in zip(np.ravel(axes), panels, strict=True):
+    for ax, (title, content) in zip(axes, panels, strict=True):
         if isinstance(content, Image):
             _images(_divide(ax, 1, 3), content)
+        elif isinstance(content, Pulls):
+            _pulls(ax, content)
         else:
-            below = _divide(ax, 2, 1, height_ratios=(3, 1), hspace=0.05)[1]
-            below.sharex(ax)
-            ax.tick_params(labelbottom=False)
-            below.axhline(0, color=GUIDE, linewidth=0.8)
-            drawer: Any = {Points: _points, Histogram: _histogram, Survival: _survival}[
-                type(content)
-            ]
-            add_legend(ax, drawer(ax, below, content), "best")
+            _with_residuals(ax, content)
         if title is not None:
             ax.set_title(title, loc="left", fontsize="medium", parse_math=False, usetex=False)
-    return np.ravel(axes)[0].figure
+    return figure_of(axes[0])
 
 
-def _divide(ax: Any, rows: int, columns: int, **options: Any) -> list[Any]:
+def _new_axes(panels: Sequence[Panel]) -> list["Axes"]:
+    import matplotlib.pyplot as plt
+
+    images = any(isinstance(panel.content, Image) for panel in panels)
+    columns = 1 if images else min(len(panels), 3 if len(panels) > 4 else 2)
+    rows = -(-len(panels) // columns)
+    size = (10, 3.3 * rows) if images else (5.4 * columns, 4.6 * rows)
+    figure = plt.figure(figsize=size, layout="constrained")
+    return [figure.add_subplot(rows, columns, i + 1) for i in range(len(panels))]
+
+
+def _divide(ax: "Axes", rows: int, columns: int, **options: Any) -> list["Axes"]:
     """`ax` takes the first cell of the space that it had."""
-    if ax.get_subplotspec() is None:
+    space = ax.get_subplotspec()
+    if space is None:
         return [
             ax,
             *(
@@ -107,12 +72,44 @@ def _divide(ax: Any, rows: int, columns: int, **options: Any) -> list[Any]:
                 for i in range(1, rows * columns)
             ),
         ]
-    first, *others = ax.get_subplotspec().subgridspec(rows, columns, **options)
-    ax.set_subplotspec(first)
-    return [ax, *map(ax.figure.add_subplot, others)]
+    cells = space.subgridspec(rows, columns, **options)
+    ax.set_subplotspec(cells[0])
+    return [ax, *(ax.figure.add_subplot(cells[i]) for i in range(1, rows * columns))]
 
 
-def _dots(ax: Any, x: np.ndarray, y: np.ndarray, y_error: Any = None, x_error: Any = None) -> Any:
+def _with_residuals(ax: "Axes", content: Points | Curves | Histogram | Survival) -> None:
+    below = _divide(ax, 2, 1, height_ratios=(3, 1), hspace=0.05)[1]
+    below.sharex(ax)
+    below.axhline(0, color=GUIDE, linewidth=0.8)
+    match content:
+        case Points():
+            key = _points(ax, below, content)
+        case Curves():
+            key = _curves(ax, below, content)
+        case Histogram():
+            key = _histogram(ax, below, content)
+        case Survival():
+            key = _survival(ax, below, content)
+    ax.tick_params(which="both", labelbottom=False)
+    add_legend(ax, key, "best")
+
+
+def _frame(ax: "Axes", below: "Axes", across: Axis, up: Axis, residual_name: str) -> None:
+    if across.log:
+        ax.set_xscale("log")
+    if up.log:
+        ax.set_yscale("log")
+    label_axes(ax, "", up.name)
+    label_axes(below, across.name, residual_name)
+
+
+def _dots(
+    ax: "Axes",
+    x: np.ndarray,
+    y: np.ndarray,
+    y_error: np.ndarray | None = None,
+    x_error: np.ndarray | None = None,
+) -> "Artist | tuple[Artist, ...]":
     if len(x) > MOST_BARS:
         return ax.plot(
             x, y, ".", color="black", markersize=1.5, alpha=0.4, rasterized=True, zorder=1
@@ -120,69 +117,96 @@ def _dots(ax: Any, x: np.ndarray, y: np.ndarray, y_error: Any = None, x_error: A
     return ax.errorbar(x, y, y_error, x_error, "o", color="black", markersize=3, linewidth=0.8)
 
 
-def _points(ax: Any, below: Any, points: Points) -> Key:
-    x, mean, error, scatter = points.line
-    key = [
+def _points(ax: "Axes", below: "Axes", points: Points) -> Key:
+    x, mean, bands, joined = points.line
+    key: Key = [
         (_dots(ax, points.x, points.y, points.y_error, points.x_error), "data"),
-        (*ax.plot(x, mean, color=INK, linewidth=1.4), "model"),
-        (
-            ax.fill_between(x, mean - error, mean + error, color=INK, alpha=0.3, linewidth=0),
-            "1σ confidence",
-        ),
+        (*ax.plot(x, mean, "-" if joined else "_", color=INK, linewidth=1.4), "model"),
     ]
-    if scatter is not None:
-        reach = np.hypot(error, scatter)
-        key.append(
-            (
-                ax.fill_between(x, mean - reach, mean + reach, color=INK, alpha=0.12, linewidth=0),
-                "1σ prediction",
-            )
-        )
+    for (name, low, high), alpha in zip(bands[::-1], (0.12, 0.3), strict=False):
+        key.insert(2, (ax.fill_between(x, low, high, color=INK, alpha=alpha, linewidth=0), name))
     _dots(below, points.x, points.residuals)
-    label_axes(ax, "", points.y_name)
-    label_axes(below, points.x_name, "residual / σ")
+    _frame(ax, below, points.across, points.up, points.residual_name)
     return key
 
 
-def _histogram(ax: Any, below: Any, histogram: Histogram) -> Key:
-    name, edges, counts, scatter, mean, x, parts = histogram
-    centres = (edges[1:] + edges[:-1]) / 2
+def _curves(ax: "Axes", below: "Axes", curves: Curves) -> Key:
+    """A few curves are each named. Many are coloured in order, and a few of those named."""
+    from matplotlib import colormaps
 
-    def curve(heights: np.ndarray, **style: Any) -> Any:
-        return (
-            ax.stairs(heights, edges, baseline=None, **style)
-            if x is None
-            else ax.plot(x, heights, **style)[0]
-        )
+    count, key = len(curves.members), []
+    shades = colormaps["viridis"](np.linspace(0, 0.9, count)).tolist()
+    colours: Sequence[ColorType] = PARTS if count <= len(PARTS) else list(map(tuple, shades))
+    named = range(count) if count <= len(PARTS) else np.linspace(0, count - 1, 4).round()
+    for i, (name, points) in enumerate(curves.members.items()):
+        for axes, y in ((ax, points.y), (below, points.residuals)):
+            axes.plot(points.x, y, ".", color=colours[i], markersize=2.5, alpha=0.6)
+        (line,) = ax.plot(points.line.x, points.line.mean, color=colours[i], linewidth=1)
+        key += [(line, name)] if i in named else []
+    every = curves.members.values()
+    across, up = (
+        Axis(axes[0].name if len({a.name for a in axes}) == 1 else word, all(a.log for a in axes))
+        for word, axes in (("x", [p.across for p in every]), ("value", [p.up for p in every]))
+    )
+    _frame(ax, below, across, up, next(iter(every)).residual_name)
+    return key
 
-    key = [
-        (
-            _dots(
-                ax,
-                centres,
-                counts,
-                np.sqrt(np.abs(counts))
-                * np.nanmedian(scatter / np.sqrt(np.where(mean > 0, mean, np.nan))),
-            ),
-            "data",
-        ),
-        (curve(np.sum(parts, axis=0), color=INK, linewidth=1.4), "model"),
+
+def _histogram(ax: "Axes", below: "Axes", histogram: Histogram) -> Key:
+    across, up, edges, counts, errors, residuals, x, model, parts, band = histogram
+    centres = np.sqrt(edges[1:] * edges[:-1]) if across.log else (edges[1:] + edges[:-1]) / 2
+
+    def curve(heights: np.ndarray, **style: Any) -> "Artist":
+        if x is None:
+            return ax.stairs(heights, edges, baseline=None, **style)
+        return ax.plot(x, heights, **style)[0]
+
+    key: Key = [
+        (_dots(ax, centres, counts, errors), "data"),
+        (curve(model, color=INK, linewidth=1.4), "model"),
     ]
-    for i, part in enumerate(parts if len(parts) > 1 else []):
-        key.append(
-            (
-                curve(part, color=PARTS[i % len(PARTS)], linestyle="--", linewidth=1.1),
-                f"component {i + 1}",
-            )
+    for i, (name, part) in enumerate(parts):
+        key.append((curve(part, color=PARTS[i % len(PARTS)], linestyle="--", linewidth=1.1), name))
+    if band is not None:
+        shade = ax.stairs(band.high, edges, baseline=band.low, fill=True, color=INK, alpha=0.15)
+        key.append((shade, band.name))
+    _dots(below, centres, residuals)
+    _frame(ax, below, across, up, RESIDUAL)
+    if np.array_equal(centres, np.arange(len(centres))):
+        below.locator_params("x", integer=True)
+    if not up.log:
+        # A density may have a pole, which should not flatten the rest.
+        tops = counts if errors is None else counts + errors
+        peak = np.nanmax(model) if x is None else min(np.nanmax(model), 2 * tops.max())
+        highest = max(tops.max(), peak, 0 if band is None else np.nanmax(band.high))
+        ax.set_ylim(
+            min(0, 1.1 * counts.min()) - 0.02 * highest * (counts == 0).any(), 1.15 * highest
         )
-    _dots(below, centres, (counts - mean) / np.where(scatter > 0, scatter, np.nan))
-    ax.set_ylim(min(0, counts.min()), 1.15 * max(counts.max() + np.sqrt(counts.max()), mean.max()))
-    label_axes(ax, "", "count per bin")
-    label_axes(below, name, "residual / σ")
     return key
 
 
-def _survival(ax: Any, below: Any, survival: Survival) -> Key:
+def _pulls(ax: "Axes", pulls: Pulls) -> None:
+    names, values, errors = pulls
+    rows, many = np.arange(len(names)), len(names) > MOST_NAMES
+    for width, alpha in ((2, 0.08), (1, 0.12)):
+        ax.axvspan(-width, width, color=INK, alpha=alpha, linewidth=0)
+    ax.axvline(0, color=GUIDE, linewidth=0.8)
+    size, weight = (2, 0.4) if many else (4, 1)
+    ax.errorbar(values, rows, None, errors, "o", color="black", markersize=size, linewidth=weight)
+    # Each stretch of rows has room for one name, which goes to its largest pull.
+    named: list[int] = []
+    for i in np.argsort(-np.abs(values)):
+        if all(abs(i - other) >= len(names) / MOST_NAMES for other in named):
+            named.append(int(i))
+    named = sorted(named[: MOST_NAMES // 3] if many else named)
+    labels = [names[i] for i in named]
+    ax.set_yticks(named, labels, fontsize="small", parse_math=False, usetex=False)
+    reach = 1.05 * np.nanmax(np.abs(values) + np.nan_to_num(errors), initial=2.4)
+    ax.set(xlim=(-reach, reach), ylim=(len(names) - 0.5, -0.5))
+    label_axes(ax, "pull: (fitted − constraint) / σ of the constraint", "")
+
+
+def _survival(ax: "Axes", below: "Axes", survival: Survival) -> Key:
     name, low, high, weights, x, model = survival
     times, surviving = _turnbull(low, high, weights)
     steps = ax.step(
@@ -192,7 +216,7 @@ def _survival(ax: Any, below: Any, survival: Survival) -> Key:
         where="post",
         linewidth=1,
     )
-    key = [
+    key: Key = [
         (*steps, "data, allowing for censoring"),
         (*ax.plot(x, model, color=INK, linewidth=1.4), "model"),
     ]
@@ -219,14 +243,14 @@ def _turnbull(
     return times[np.isfinite(times)], (1 - masses.cumsum())[np.isfinite(times)]
 
 
-def _images(axes: Sequence[Any], image: Image) -> None:
-    common = {
+def _images(axes: Sequence["Axes"], image: Image) -> None:
+    common: dict[str, Any] = {
         "vmin": min(np.nanmin(image.data), np.nanmin(image.model)),
         "vmax": max(np.nanmax(image.data), np.nanmax(image.model)),
     }
     styles = [common, common, {"vmin": -4, "vmax": 4, "cmap": "RdBu_r"}]
     for ax, values, name, style in zip(
-        axes, image[:3], ("data", "model", "residual / σ"), styles, strict=True
+        axes, image[:3], ("data", "model", image.residual_name), styles, strict=True
     ):
         drawn = (
             ax.pcolormesh(*image.edges, values.T, **style)

@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +18,17 @@ from jaxmle.display.style import (
     one_axes,
 )
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 STYLES: tuple[Any, ...] = ("-", "--", "-.", ":")
 PROFILE_LEVELS = (-0.5, -2.0)
 
 
 class Curve(NamedTuple):
+    """A profile, as plain numbers."""
+
     name: str
     values: np.ndarray
     delta_w: np.ndarray
@@ -30,6 +36,8 @@ class Curve(NamedTuple):
 
 
 class Region(NamedTuple):
+    """A contour, as plain numbers."""
+
     names: tuple[str, str]
     levels: tuple[float, ...]
     lines: list[list[np.ndarray]]
@@ -41,13 +49,15 @@ class Region(NamedTuple):
     limits: tuple[float, float, float, float]
 
 
-def profile(ax: Any, curve: Curve, relative: bool) -> Any:
+def profile(ax: "Axes | None", curve: Curve, relative: bool) -> "Axes":
+    """One profile, with its levels in the legend."""
     ax = one_axes(ax)
     add_legend(ax, _draw_curve(ax, curve, relative), loc="upper center", headroom=3)
     return ax
 
 
-def contour(ax: Any, region: Region, legend: bool) -> Any:
+def contour(ax: "Axes | None", region: Region, legend: bool) -> "Axes":
+    """One region, with the meaning of each level in the legend."""
     ax = one_axes(ax)
     key = _draw_region(ax, region)
     key += [_remark(note) for note in region.notes]
@@ -58,14 +68,16 @@ def contour(ax: Any, region: Region, legend: bool) -> Any:
     return ax
 
 
-def corner(axes: Any, curves: Sequence[Curve], regions: Mapping[tuple[int, int], Region]) -> Any:
+def corner(
+    axes: np.ndarray | None, curves: Sequence[Curve], regions: Mapping[tuple[int, int], Region]
+) -> "Figure":
     """Profiles on the diagonal and `regions[row, column]` below it. Returns the figure."""
     count = len(curves)
-    axes = grid_of_axes(axes, (count, count), (max(2.0 * count, 6.4),) * 2)
+    grid = grid_of_axes(axes, (count, count), (max(2.0 * count, 6.4),) * 2)
 
     key: dict[str, Any] = {}
     for row, column in np.ndindex(count, count):
-        ax = axes[row, column]
+        ax: Axes = grid.item(row, column)
         if column > row:
             ax.set_axis_off()
             continue
@@ -78,12 +90,12 @@ def corner(axes: Any, curves: Sequence[Curve], regions: Mapping[tuple[int, int],
         else:
             entries = _draw_region(ax, regions[row, column])
             entries += map(_remark, regions[row, column].notes)
-            ax.set_ylim(curves[row].values[[0, -1]])
+            ax.set_ylim(*curves[row].values[[0, -1]])
             ax.yaxis.label.set_visible(column == 0)
             ax.tick_params(labelleft=column == 0)
         if column < row or count == 1:
             key |= {label: handle for handle, label in entries}
-        ax.set_xlim(curves[column].values[[0, -1]])
+        ax.set_xlim(*curves[column].values[[0, -1]])
         ax.xaxis.label.set_visible(row == count - 1)
         ax.tick_params(labelbottom=row == count - 1, labelsize="small")
         ax.locator_params(nbins=4)
@@ -91,14 +103,14 @@ def corner(axes: Any, curves: Sequence[Curve], regions: Mapping[tuple[int, int],
     entries = [
         (handle, textwrap.fill(label, 44 if count > 2 else 30)) for label, handle in key.items()
     ]
-    add_legend(axes[0, -1], entries, loc="upper right").set_in_layout(False)
-    return axes[0, 0].figure
+    add_legend(grid[0, -1], entries, loc="upper right").set_in_layout(False)
+    return grid[0, 0].figure
 
 
-def _draw_curve(ax: Any, curve: Curve, relative: bool) -> Key:
+def _draw_curve(ax: "Axes", curve: Curve, relative: bool) -> Key:
     scale: Callable[[Any], Any] = np.exp if relative else np.asarray
     ax.plot(curve.values, scale(curve.delta_w), color=INK, linewidth=1.6)
-    key = [
+    key: Key = [
         (
             *ax.plot(curve.best, scale(0.0), "o", color="black", markersize=4, clip_on=False),
             "maximum",
@@ -111,7 +123,7 @@ def _draw_curve(ax: Any, curve: Curve, relative: bool) -> Key:
     known = np.isfinite(curve.delta_w)
     lowest = curve.delta_w.min(where=known, initial=-2.5)
     highest = curve.delta_w.max(where=known, initial=0)
-    ax.set_xlim(curve.values[[0, -1]])
+    ax.set_xlim(*curve.values[[0, -1]])
     ax.set_ylim(
         (0, 1.05 * math.exp(min(highest, 100))) if relative else (lowest, highest - 0.05 * lowest)
     )
@@ -119,7 +131,7 @@ def _draw_curve(ax: Any, curve: Curve, relative: bool) -> Key:
     return key
 
 
-def _draw_region(ax: Any, region: Region) -> Key:
+def _draw_region(ax: "Axes", region: Region) -> Key:
     from matplotlib.patches import Patch
 
     key: Key = []

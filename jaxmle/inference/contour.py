@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from jaxmle.display import plots
 from jaxmle.inference import grid, outline
 from jaxmle.inference.profiler import Profiler
 from jaxmle.warning import warn
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 LEVELS = (-0.5, -2.0)
 SIZE = 41
@@ -20,31 +23,82 @@ MOST_POINTS = 2048  # along each side
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contour:
-    """ΔW on a grid of two parameters, and its lines at some levels."""
+    """ΔW on a grid of two parameters, and its lines at some levels. `Fit.contour` makes it.
+
+    Attributes:
+        names: The parameters along the horizontal and the vertical axis.
+        x: The grid's values of the first parameter.
+        y: Those of the second.
+        delta_w: ΔW at `[iy, ix]`. It is NaN where the other parameters could not be fitted.
+        levels: The values of ΔW at which the lines are drawn.
+        best: The two parameters at the maximum.
+        profiled: It is false if the other parameters were held at their best values.
+        notes: Sentences that say where the region is open, meets a bound, or is masked.
+        better: A point above the fit's maximum if one was met, and otherwise None.
+
+    Example:
+        >>> def model(a, b):
+        ...     return -0.5 * (a - 1) ** 2 - 0.5 * (b / 2) ** 2
+        >>> contour = jm.fit(model, {}, {"a": 0, "b": 1}).contour("a", "b")
+        >>> contour.names, contour.levels, contour.delta_w.shape
+        (('a', 'b'), (-0.5, -2.0), (41, 41))
+    """
 
     names: tuple[str, str]
     x: np.ndarray
     y: np.ndarray
-    delta_w: np.ndarray  # [iy, ix]; NaN where the other parameters could not be fitted
+    delta_w: np.ndarray
     levels: tuple[float, ...]
     best: tuple[float, float]
-    profiled: bool  # false if other parameters were held at their best values
-    notes: tuple[str, ...]  # where the region is open, meets a bound, or is masked
-    better: dict[str, float] | None  # a point above the fit's maximum, if one was met
+    profiled: bool
+    notes: tuple[str, ...]
+    better: dict[str, float] | None
     _mesh: outline.Mesh = dataclasses.field(repr=False)
 
     @functools.cached_property
     def lines(self) -> list[list[np.ndarray]]:
-        """For each level, its lines as arrays of points (m, 2)."""
+        """For each level, its lines as arrays of points (m, 2).
+
+        Example:
+            >>> def model(a, b):
+            ...     return -0.5 * (a - 1) ** 2 - 0.5 * (b / 2) ** 2
+            >>> contour = jm.fit(model, {}, {"a": 0, "b": 1}).contour("a", "b")
+            >>> inner = contour.lines[0][0]  # it reaches one error from the maximum
+            >>> print(inner.max(axis=0).round(1))
+            [2. 2.]
+        """
         return outline.lines(self._mesh, self.levels)
 
     @property
     def coverage(self) -> tuple[float, ...]:
-        """The probability that each level's region holds both true values, for large samples."""
+        """The probability that each level's region holds both true values, for large samples.
+
+        Example:
+            >>> def model(a, b):
+            ...     return -0.5 * (a - 1) ** 2 - 0.5 * (b / 2) ** 2
+            >>> contour = jm.fit(model, {}, {"a": 0, "b": 1}).contour("a", "b")
+            >>> print(np.round(contour.coverage, 3))
+            [0.393 0.865]
+        """
         return tuple((-np.expm1(self.levels)).tolist())
 
-    def plot(self, ax: Any = None, *, legend: bool = True) -> Any:
-        """Draw the regions and the maximum. Returns the axes."""
+    def plot(self, ax: "Axes | None" = None, *, legend: bool = True) -> "Axes":
+        """Draw the regions and the maximum.
+
+        Args:
+            ax: The axes to draw on. Without them, a new figure is made.
+            legend: Whether to say what each level means.
+
+        Returns:
+            The axes that were drawn on.
+
+        Example:
+            >>> def model(a, b):
+            ...     return -0.5 * (a - 1) ** 2 - 0.5 * (b / 2) ** 2
+            >>> contour = jm.fit(model, {}, {"a": 0, "b": 1}).contour("a", "b")
+            >>> contour.plot().get_xlabel()
+            'a'
+        """
         return plots.contour(ax, self._region(), legend)
 
     def _region(self) -> plots.Region:
@@ -56,7 +110,10 @@ class Contour:
         )  # fmt: skip
 
 
-def levels_for(levels: Any, coverage: Any) -> tuple[float, ...]:
+def levels_for(
+    levels: Sequence[float] | float, coverage: Sequence[float] | float | None
+) -> tuple[float, ...]:
+    """The values of ΔW that the user asked for, in either way."""
     if coverage is not None:
         if levels is not LEVELS:
             raise ValueError("Give `levels` or `coverage`, not both.")
@@ -83,6 +140,7 @@ def find_contour(
     limits: Any,
     profile: bool,
 ) -> Contour:
+    """The result of `Fit.contour`."""
     if profiler.corrected:
         raise ValueError(
             "With `weights` or `clusters`, ΔW in two parameters has no fixed relation to a "

@@ -1,24 +1,25 @@
-"""The numbers behind `Fit.plot`: each term's data, model and residuals."""
+"""Choose what `Fit.plot` shows of each term."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxmle.display import data_plots
-from jaxmle.display.data_plots import Histogram, Image, Panel, Points, Survival
-from jaxmle.distributions import Censored
-from jaxmle.distributions.combinators import Sum
-from jaxmle.distributions.histograms import Histogram as Bins
+from jaxmle.display.contents import Content, Curves, Image, Panel, Points, Survival
+from jaxmle.distributions import Binomial, Censored
+from jaxmle.distributions.histograms import Histogram as Binned
 from jaxmle.distributions.paired import AroundCurve
 from jaxmle.engine import precision
 from jaxmle.engine.problem import Problem
-from jaxmle.inference import curves
+from jaxmle.inference import abscissa, binning, curves, pulls
+from jaxmle.inference.abscissa import Abscissa
 from jaxmle.inference.prediction import FittedTerm
 from jaxmle.model import checks
-from jaxmle.solver.arrays import Numeric
+from jaxmle.model.terms import Term
 from jaxmle.solver.solution import Solution
 
 if TYPE_CHECKING:
@@ -26,73 +27,185 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MOST_PANELS = 12
-FINER = 8  # points of a density in each bin
+FEW_BINS = 40  # so few counts are easy to read in their own order, whatever that is
 
 
-def draw(problem: Problem, solution: Solution, axes: "Axes | Sequence[Axes] | None") -> "Figure":
-    """A panel for each term from `observe` that is a sample."""
-    likelihood = problem.likelihood
-    terms = [
-        term
-        for term in likelihood.terms
-        if term.value is not None
-        and not term.constraint
-        and term.observations + len(likelihood.structure.shape_of_values(term)) > 1
-    ]
-    if not terms:
-        checks.require_distributions(likelihood, "plot()")
-        terms = [term for term in likelihood.terms if term.value is not None]
-    if len(terms) > MOST_PANELS:
-        raise ValueError(
-            f"plot() draws up to {MOST_PANELS} terms, and this model has {len(terms)}."
-        )
+def draw(
+    problem: Problem,
+    solution: Solution,
+    axes: "Axes | Sequence[Axes] | None",
+    x: str | ArrayLike | None = None,
+    bins: int | Sequence[float] | np.ndarray | None = None,
+) -> "Figure":
+    """A panel for each sample from `observe`, and one with the pulls of all constraints."""
+    merging = binning.read_bins(bins)
+    given = None if x is None else abscissa.requested(problem, x, problem.settings.sources)
     with precision.scope(problem.settings.dtype):
+        samples, constraints = _sorted_terms(problem, solution)
+        views = [view for term in samples for view in _views(problem, solution, term)]
+        if given is not None and not any(_suits(given, view) for view in views):
+            raise ValueError(
+                f"`x` must have a place for each value of some term, but {given.name!r} has shape "
+                f"{given.values.shape}, and the terms {[view.value.shape for view in views]}."
+            )
         panels = []
-        for term in terms:
-            views = [FittedTerm(problem, solution, term)]
-            if np.iscomplexobj(views[0].value):
-                views = [FittedTerm(problem, solution, term, part) for part in ("real", "imag")]
-            panels += [Panel(term.name, _content(view)) for view in views]
+        for view in views:
+            own = given if given is not None and _suits(given, view) else None
+            content = _content(view, solution, own, merging, bool(constraints))
+            panels.append(Panel(view.term.name, content))
+        panels = _overlaid(panels) if len(panels) > MOST_PANELS else panels
+        if bins is not None and all(isinstance(p.content, Curves | Survival) for p in panels):
+            raise ValueError("`bins` is for counts, samples and single curves; this fit has none.")
+        # Axes that the user gave for the samples alone leave no room for the pulls.
+        has_room = axes is None or np.size(np.asarray(axes, object)) > len(panels)
+        if has_room and (found := pulls.of_terms(problem, solution, constraints)):
+            panels.append(Panel("constraints" if panels else None, found))
+    if not panels:
+        raise ValueError("plot() has nothing to draw: no free parameter reaches any term.")
     return data_plots.draw(axes, panels)
 
 
-def _content(fitted: FittedTerm) -> Points | Histogram | Survival | Image:
+def _sorted_terms(problem: Problem, solution: Solution) -> tuple[list[Term], list[Term]]:
+    """The terms to draw as data, and those to draw as pulls."""
+    likelihood, structure = problem.likelihood, problem.likelihood.structure
+    terms = [term for term in likelihood.terms if term.observations]
+    observed = [term for term in terms if term.value is not None and not term.constraint]
+    arrays = [term for term in observed if structure.size_of_values(term) > 1]
+    samples = [
+        term
+        for term in arrays
+        if not structure.is_constraint(term)
+        and not (
+            len(terms) > 1
+            and structure.is_unknown(term)
+            and pulls.measures_parameters(problem, solution, term)
+        )
+    ] or arrays
+    if not samples:
+        checks.require_distributions(likelihood, "plot()")
+    others = [term for term in terms if term not in samples]
+    return samples, [t for t in others if t.value is not None or structure.is_constraint(t)]
+
+
+def _views(problem: Problem, solution: Solution, term: Term) -> list[FittedTerm]:
+    whole = FittedTerm(problem, solution, term)
+    if np.iscomplexobj(whole.value):
+        return [FittedTerm(problem, solution, term, part) for part in ("real", "imag")]
+    return [whole]
+
+
+def _are_counts(fitted: FittedTerm) -> bool:
+    """Whether it makes sense to add the values of neighbouring rows."""
+    return fitted.discrete and not isinstance(fitted.distribution, Binomial)
+
+
+def _suits(x: Abscissa, fitted: FittedTerm) -> bool:
+    shape = fitted.value.shape
+    if isinstance(fitted.distribution, AroundCurve):
+        return x.values.shape == shape[:-1]
+    if len(shape) == 2:
+        return curves.fits_array(x, shape)
+    are_edges = len(shape) == 1 and _are_counts(fitted) and x.values.shape == (shape[0] + 1,)
+    return x.values.shape == shape or (are_edges and abscissa.is_monotonic(x.values))
+
+
+def _content(
+    fitted: FittedTerm, solution: Solution, x: Abscissa | None, bins: binning.Bins, pulled: bool
+) -> Content:
     distribution, rank = fitted.distribution, fitted.value.ndim
+    if x is not None and np.array_equal(x.values, fitted.value):
+        x = None  # values against themselves would show nothing
     if isinstance(distribution, AroundCurve):
         return curves.with_both_errors(fitted)
-    if isinstance(distribution, Bins) and rank == 1:
-        return _binned(fitted)
+    if isinstance(distribution, Binned) and rank == 1:
+        return binning.of_counts(fitted, x, bins)
     if isinstance(distribution, Censored) and rank == 1:
         return _survival(fitted)
-    if not distribution.batch_shape and (rank, distribution.event_shape) == (1, ()):
-        return _sample(fitted)
-    if not distribution.batch_shape and (rank, distribution.event_shape) == (2, (2,)):
-        return _pairs(fitted)
+    if x is None and not distribution.batch_shape:
+        if (rank, distribution.event_shape) == (1, ()):
+            return binning.of_sample(fitted, bins)
+        if (rank, distribution.event_shape) == (2, (2,)):
+            return binning.of_pairs(fitted, bins)
     mean, _, scatter = fitted.predict()
-    if mean.ndim == 2:
-        return _image(
-            fitted.value,
-            mean,
-            scatter,
-            distribution.edges if isinstance(distribution, Bins) else (),
-        )
-    return curves.regression(fitted)
+    if mean.ndim == 2 and min(mean.shape) > 1:
+        edges = distribution.edges if isinstance(distribution, Binned) else ()
+        if (len(edges) < 2 or x is not None) and (found := curves.of_array(fitted, x)):
+            return found
+        residuals, name = curves.residuals_of(fitted, mean, scatter)
+        value = np.broadcast_to(fitted.value, mean.shape)
+        return Image(value, mean, residuals, list(map(np.asarray, edges)), name)
+    return _of_rows(fitted, solution, x, bins, pulled)
 
 
-def _binned(fitted: FittedTerm) -> Histogram:
-    (mean, _, scatter) = fitted.predict()
-    parts = np.array(fitted.distribution.parts)
-    name, edges = "bin", np.arange(len(mean) + 1) - 0.5
-    if fitted.distribution.edges:
-        name, edges = "x", np.asarray(fitted.distribution.edges[0])
-    return Histogram(
-        name, edges, fitted.value, scatter, mean, None, list(parts * mean.sum() / parts.sum())
-    )
+def _of_rows(
+    fitted: FittedTerm, solution: Solution, x: Abscissa | None, bins: binning.Bins, pulled: bool
+) -> Content:
+    """A histogram if the values are counts in bins, and otherwise a regression."""
+    mean, counts = fitted.predict()[0], _are_counts(fitted)
+    may_be_curves = mean.ndim == 1 and bins is None and not (counts and pulled)
+    if may_be_curves and (grouped := curves.by_group(fitted, x)):
+        return grouped
+    mean, columns = mean.ravel(), fitted.problem.likelihood.structure.covariates(fitted.term)
+    is_ordered = abscissa.is_smooth(mean) or (counts and (pulled or len(mean) <= FEW_BINS))
+    if x is None:
+        x = _covariate(fitted, mean, len(columns) == 1, counts, pulled)
+    if counts and x is None and is_ordered:
+        return binning.of_counts(fitted, None, bins)
+    if counts and x is not None and len(np.unique(x.values)) == x.values.size:
+        is_bare_curve = curves.is_curve(fitted, x) and not pulled and bins is None
+        is_spectrum = abscissa.is_monotonic(x.values.ravel()) or bins is not None
+        if is_spectrum and not is_bare_curve:
+            return binning.of_counts(fitted, x._replace(values=x.values.ravel()), bins)
+    is_long = len(mean) > FEW_BINS or not any(column.label for column in columns)
+    if x is None and (not columns or (is_long and abscissa.is_smooth(mean))):
+        x = Abscissa("row", np.arange(len(mean)))
+    return curves.regression(fitted, solution, x, bins)
+
+
+def _covariate(
+    fitted: FittedTerm, mean: np.ndarray, alone: bool, counts: bool, pulled: bool
+) -> Abscissa | None:
+    """The entry of `data` to draw the values against, if one stands out."""
+    named = [x for x in abscissa.read_by(fitted) if x.is_named]
+    columns = [x for x in named if x.values.size == len(mean) == max(x.values.shape)]
+    if alone and len(columns) == 1:
+        places = columns[0].values.ravel()
+        # A template of counts is a height and no place: it rises and falls along the rows.
+        is_template = not np.all(np.diff(places) >= 0) and (pulled or _is_peak(places))
+        return None if counts and is_template else columns[0]
+    if counts:
+        columns += [x for x in named if x.values.shape == (len(mean) + 1,)]
+    is_ordered = abscissa.is_smooth(mean) or (counts and pulled)
+    return next((x for x in columns if is_ordered and _is_an_axis(x)), None)
+
+
+def _is_peak(places: np.ndarray) -> bool:
+    return abscissa.is_smooth(places) and not np.all(np.diff(places) <= 0)
+
+
+def _is_an_axis(x: Abscissa) -> bool:
+    """Falling columns are left out, since a template of a background may fall as evenly."""
+    places = x.values.ravel()
+    return places.dtype.kind == "f" and places[0] < places[-1] and abscissa.is_regular(places)
+
+
+def _overlaid(panels: list[Panel]) -> list[Panel]:
+    """Many curves, each a term of its own, in one panel for each quantity that they measure."""
+    groups: dict[str, dict[str, Points]] = {}
+    for title, content in panels:
+        if not isinstance(content, Points):
+            raise ValueError(
+                f"plot() draws up to {MOST_PANELS} terms unless all are curves, and this model "
+                f"has {len(panels)}."
+            )
+        part = content.up.name.rpartition(" ")[2]
+        groups.setdefault(part if part in ("real", "imag") else "", {})[str(title)] = content
+    return [Panel(part or None, Curves(members)) for part, members in groups.items()]
 
 
 def _survival(fitted: FittedTerm) -> Survival:
     """With covariates, the model's curve is the average of the rows' own."""
-    distribution, value, weights = fitted.distribution, fitted.value, _weights(fitted)
+    distribution, value, weights = fitted.distribution, fitted.value, binning.row_weights(fitted)
     low, high = map(np.asarray, distribution.limits(value))
     grid = np.linspace(value.min(), value.max(), curves.CURVE_POINTS)
 
@@ -100,65 +213,3 @@ def _survival(fitted: FittedTerm) -> Survival:
         return jnp.mean(weights * jnp.exp(distribution.log_sf(x))) / weights.mean()
 
     return Survival(fitted.label, low, high, weights, grid, np.asarray(jax.lax.map(average, grid)))
-
-
-def _sample(fitted: FittedTerm) -> Histogram:
-    distribution, weights = fitted.distribution, _weights(fitted)
-    edges = _edges(fitted.value, fitted.discrete)
-    counts = np.histogram(fitted.value, edges, weights=weights)[0]
-    width = edges[1] - edges[0]
-    step = 1 if fitted.discrete else width / FINER
-    fine = edges[0] + step * (np.arange(round((edges[-1] - edges[0]) / step)) + 0.5)
-
-    pairs: Any = [(1, distribution)]
-    if isinstance(distribution, Sum):
-        pairs = zip(distribution.shares, distribution.components, strict=True)
-    densities = [
-        float(share) * np.exp(jax.jit(type(part).log_prob)(part, fine)) for share, part in pairs
-    ]
-    parts = _total(fitted) * width * np.array(densities)
-    by_bin = parts.reshape(len(parts), len(counts), -1).mean(axis=2)
-    mean = by_bin.sum(axis=0)
-    unit = weights @ weights / weights.sum() if fitted.problem.likelihood.weighted else 1
-    x, parts = (None, by_bin) if fitted.discrete else (fine, parts)
-    return Histogram(fitted.label, edges, counts, np.sqrt(mean * unit), mean, x, list(parts))
-
-
-def _pairs(fitted: FittedTerm) -> Image:
-    (x, y), bins = fitted.value.T, int(np.clip(len(fitted.value) ** 0.4, 6, 40))
-    counts, *edges = np.histogram2d(x, y, bins, weights=_weights(fitted))
-    mean = _total(fitted) * np.asarray(
-        fitted.distribution.bin_masses(list(map(jnp.asarray, edges)))
-    )
-    return _image(counts, mean, np.sqrt(mean), edges)
-
-
-def _image(
-    value: np.ndarray, mean: np.ndarray, scatter: np.ndarray, edges: Sequence[Numeric]
-) -> Image:
-    with np.errstate(all="ignore"):
-        residuals = (value - mean) / scatter
-    return Image(np.broadcast_to(value, mean.shape), mean, residuals, list(map(np.asarray, edges)))
-
-
-def _weights(fitted: FittedTerm) -> np.ndarray:
-    return np.broadcast_to(fitted.factor, len(fitted.value))
-
-
-def _total(fitted: FittedTerm) -> float:
-    """The number of values that the model expects."""
-    distribution = fitted.distribution
-    return float(_weights(fitted).sum() if distribution.has_fixed_size else distribution.total)
-
-
-def _edges(value: np.ndarray, discrete: bool) -> np.ndarray:
-    """Equal bins. A heavy tail is left out, so that the bulk can be seen."""
-    (low, high) = np.quantile(value, [0, 1])
-    quartiles = np.quantile(value, [0.25, 0.75])
-    if reach := 8 * np.ptp(quartiles):
-        low, high = max(low, quartiles[0] - reach), min(high, quartiles[1] + reach)
-    count = int(np.clip(2.5 * len(value) ** (1 / 3), 5, 100))
-    if not discrete:
-        return np.histogram_bin_edges([low, high], count)
-    width = max((high - low) // count, 1)
-    return np.arange(np.floor(low), high + width + 0.5, width) - 0.5
