@@ -2,9 +2,12 @@ site_name: jaxmle
 theme: readthedocs
 nav:
   - index.md
+  - tutorial.md
   - models.md
   - likelihoods.md
+  - distributions.md
   - results.md
+  - plots.md
   - troubleshooting.md
   - intervals.md
   - goodness.md
@@ -12,14 +15,24 @@ nav:
   - limits.md
   - batches.md
   - differentiation.md
+  - recipes.md
   - migrating.md
   - method.md
   - accuracy.md
   - performance.md
   - architecture.md
   - reference.md
+hooks:
+  - docs/gallery.py  # adds the notebooks to the navigation
+exclude_docs: |
+  *.py
+  __pycache__/
 plugins:
   - search
+  - mkdocs-jupyter:
+      include: ["*.ipynb"]
+      execute: false
+      cache: false
   - mkdocstrings:
       handlers:
         python:

@@ -8,7 +8,15 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class FitWarning(UserWarning):
-    """A result that should not be used as it stands. The text says why, and what to try."""
+    """A result that should not be used as it stands. The text says why, and what to try.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=jm.FitWarning):
+        ...     jm.fit(lambda a, b: -((a + b) ** 2), {}, {"a": 1, "b": 1})
+        Traceback (most recent call last):
+        jaxmle.warning.FitWarning: NOT_IDENTIFIED: ...
+    """
 
 
 def warn(message: str) -> None:

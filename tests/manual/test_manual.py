@@ -1,34 +1,36 @@
-"""Every code block of the README and the docs runs, and so does every notebook."""
+"""Every code block of the README and the docs runs and prints what is shown. Notebooks run too."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import nbclient
 import nbformat
 import pytest
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+from tests.manual.pages import PAGES, ROOT, blocks, run
 
-
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+REMAKE = "Run `python -m tests.manual.pages`, and read the difference."
 
 
 @pytest.mark.filterwarnings("default", "error::jaxmle.FitWarning")
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for code in blocks(page):
-        if re.search(r"jax\.(config\.update|distributed)", code):  # these change the whole process
-            subprocess.run([sys.executable, "-c", code], check=True)
-        else:
-            exec(compile(code, str(page), "exec"), names)
-        plt.close("all")
+    for block, printed in run(page):
+        if block["output"] is not None:
+            assert printed == block["output"], REMAKE
+        if block["picture"]:
+            assert plt.get_fignums(), f"the block before {block['picture']} draws nothing"
+
+
+def test_each_picture_is_made_by_a_block_of_a_page():
+    shown = {block["picture"] for page in PAGES for block in blocks(page)} - {None}
+    assert shown == {f"pictures/{path.name}" for path in ROOT.glob("docs/pictures/*")}, REMAKE
+
+
+def test_the_tutorial_shows_all_that_it_prints():
+    for block in blocks(ROOT / "docs/tutorial.md"):
+        assert bool(block["output"]) == ("print(" in block["code"])
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
