@@ -138,9 +138,10 @@ def _curves(ax: "Axes", below: "Axes", curves: Curves) -> Key:
     shades = colormaps["viridis"](np.linspace(0, 0.9, count)).tolist()
     colours: Sequence[ColorType] = PARTS if count <= len(PARTS) else list(map(tuple, shades))
     named = range(count) if count <= len(PARTS) else np.linspace(0, count - 1, 4).round()
+    size = 5 if count <= len(PARTS) else 2.5
     for i, (name, points) in enumerate(curves.members.items()):
         for axes, y in ((ax, points.y), (below, points.residuals)):
-            axes.plot(points.x, y, ".", color=colours[i], markersize=2.5, alpha=0.6)
+            axes.plot(points.x, y, ".", color=colours[i], markersize=size, alpha=0.7)
         (line,) = ax.plot(points.line.x, points.line.mean, color=colours[i], linewidth=1)
         key += [(line, name)] if i in named else []
     every = curves.members.values()

@@ -9,6 +9,7 @@ import numpy as np
 from jaxmle.display.contents import Axis, Band, Histogram, Image
 from jaxmle.distributions import Distribution, Truncated
 from jaxmle.distributions.combinators import Sum
+from jaxmle.distributions.foreign import Undeclared
 from jaxmle.distributions.histograms import Histogram as Binned
 from jaxmle.inference import bands
 from jaxmle.inference.abscissa import Abscissa
@@ -124,7 +125,10 @@ def of_sample(fitted: FittedTerm, bins: Bins) -> Histogram:
     else:
         x = (np.geomspace if across.log else np.linspace)(edges[0], edges[-1], CURVE_POINTS)
         usual = scale[0] * (x * np.log(edges[1] / edges[0]) if across.log else edges[1] - edges[0])
-        parts = total * shares * usual * np.exp([_log_prob(part, x) for part in components])
+        densities = total * shares * usual * np.exp([_log_prob(part, x) for part in components])
+        # A mass at one point, as of added zeros, has no density; it is drawn across its bin.
+        steps = (scale * parts)[:, np.digitize(x, edges[1:-1])]
+        parts = np.where([[_is_surely_discrete(part)] for part in components], steps, densities)
     return Histogram(
         across,
         vertical(name, across, scale * counts, scale * mean),
@@ -207,9 +211,18 @@ def _components(distribution: Distribution) -> tuple[np.ndarray, list[Distributi
     return shares[:, None], parts
 
 
+def _is_surely_discrete(distribution: Distribution) -> bool:
+    try:
+        return distribution.discrete
+    except Undeclared:
+        return False
+
+
 def _masses(distribution: Distribution, edges: np.ndarray, discrete: bool) -> np.ndarray:
     try:
-        return np.asarray(_bin_masses(distribution, [edges]))
+        # The first bin holds its left edge too.
+        first = edges[0] - (0 if discrete else 1e-9 * (edges[1] - edges[0]))
+        return np.asarray(_bin_masses(distribution, [np.append(first, edges[1:])]))
     except ValueError:  # it has no cdf
         if discrete:
             whole = np.arange(np.ceil(edges[0]), np.floor(edges[-1]) + 1)

@@ -15,6 +15,7 @@ from jaxmle.solver.solution import Solution
 
 CURVE_POINTS = 200
 MOST_CURVES = 100
+FEWEST_POINTS = 5  # on a curve, unless a coordinate says that it runs that way
 MOST_ELONGATED = 4  # an array whose sides differ by more is no picture
 
 
@@ -230,8 +231,9 @@ def _axis_of_curves(fitted: FittedTerm, shape: tuple[int, ...]) -> int | None:
     Rows that all have one prediction are repeats of a curve.
     """
     mean = fitted.predict()[0]
+    long = [axis for axis in (1, 0) if shape[axis] >= min(FEWEST_POINTS, max(shape))]
     varies = [axis for axis in (0, 1) if np.ptp(mean, axis=axis).any()]
-    if len(varies) == 1:
+    if len(varies) == 1 and varies[0] in long:
         return varies[0]
     for slot, free, span in fitted.problem.layout.spans():
         if len(free) > 1 and set(slot.shape) & set(shape):
@@ -239,7 +241,7 @@ def _axis_of_curves(fitted: FittedTerm, shape: tuple[int, ...]) -> int | None:
             probe, unit = copy.copy(fitted), np.arange(len(fitted.x)) == span.stop - 1
             probe.covariance = np.diag(unit).astype(fitted.covariance.dtype)
             moved = probe.predict()[1] > 0
-            for axis in (1, 0):
+            for axis in long:
                 if moved.any(axis=axis).sum() == 1 < moved.sum():
                     return axis
     return None

@@ -15,7 +15,7 @@ from jaxmle.distributions.histograms import Histogram as Binned
 from jaxmle.distributions.paired import AroundCurve
 from jaxmle.engine import precision
 from jaxmle.engine.problem import Problem
-from jaxmle.inference import abscissa, binning, curves, pulls
+from jaxmle.inference import abscissa, binning, constraint_pulls, curves
 from jaxmle.inference.abscissa import Abscissa
 from jaxmle.inference.prediction import FittedTerm
 from jaxmle.model import checks
@@ -58,10 +58,10 @@ def draw(
             raise ValueError("`bins` is for counts, samples and single curves; this fit has none.")
         # Axes that the user gave for the samples alone leave no room for the pulls.
         has_room = axes is None or np.size(np.asarray(axes, object)) > len(panels)
-        if has_room and (found := pulls.of_terms(problem, solution, constraints)):
+        if has_room and (found := constraint_pulls.of_terms(problem, solution, constraints)):
             panels.append(Panel("constraints" if panels else None, found))
     if not panels:
-        raise ValueError("plot() has nothing to draw: no free parameter reaches any term.")
+        raise ValueError("plot() has nothing to draw: no free parameter reaches any constraint.")
     return data_plots.draw(axes, panels)
 
 
@@ -71,16 +71,20 @@ def _sorted_terms(problem: Problem, solution: Solution) -> tuple[list[Term], lis
     terms = [term for term in likelihood.terms if term.observations]
     observed = [term for term in terms if term.value is not None and not term.constraint]
     arrays = [term for term in observed if structure.size_of_values(term) > 1]
+    singles = [term for term in observed if term not in arrays]
+
+    def is_auxiliary(term: Term) -> bool:
+        return len(terms) > 1 and constraint_pulls.measures_parameters(problem, solution, term)
+
     samples = [
         term
         for term in arrays
-        if not structure.is_constraint(term)
-        and not (
-            len(terms) > 1
-            and structure.is_unknown(term)
-            and pulls.measures_parameters(problem, solution, term)
+        if not (
+            structure.is_constraint(term) or (structure.is_unknown(term) and is_auxiliary(term))
         )
-    ] or arrays
+    ]
+    # A counting experiment has only single numbers, and those are then its data.
+    samples = samples or [term for term in singles if not is_auxiliary(term)] or arrays or singles
     if not samples:
         checks.require_distributions(likelihood, "plot()")
     others = [term for term in terms if term not in samples]
@@ -113,7 +117,7 @@ def _content(
     fitted: FittedTerm, solution: Solution, x: Abscissa | None, bins: binning.Bins, pulled: bool
 ) -> Content:
     distribution, rank = fitted.distribution, fitted.value.ndim
-    if x is not None and np.array_equal(x.values, fitted.value):
+    if x is not None and x.name == fitted.label:
         x = None  # values against themselves would show nothing
     if isinstance(distribution, AroundCurve):
         return curves.with_both_errors(fitted)
@@ -121,7 +125,7 @@ def _content(
         return binning.of_counts(fitted, x, bins)
     if isinstance(distribution, Censored) and rank == 1:
         return _survival(fitted)
-    if x is None and not distribution.batch_shape:
+    if x is None and not distribution.batch_shape and fitted.value.size > 1:
         if (rank, distribution.event_shape) == (1, ()):
             return binning.of_sample(fitted, bins)
         if (rank, distribution.event_shape) == (2, (2,)):

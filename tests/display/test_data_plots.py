@@ -98,6 +98,16 @@ def test_a_template_is_no_axis_and_a_constraint_on_a_sum_has_its_terms_name():
     assert_allclose(pulls(figure)["total"], [(total.value - 52) / 2, total.error / 2])
 
 
+def test_a_counting_experiment_shows_its_count():
+    def model(n, control, mu, b):
+        return {"n": jm.observe(n, jd.Poisson(mu + b)), "b": jm.observe(control, jd.Poisson(4 * b))}
+
+    data, bounds = {"n": 40, "control": 200}, {"mu": (0, None)}
+    figure = jm.fit(model, data, {"mu": 1, "b": 40}, bounds=bounds).plot()
+    assert_allclose([dots(figure.axes[0])[1], steps(figure.axes[0])[0].values], [[40], [48]])
+    assert_allclose(pulls(figure)["b"][0], (4 * 48 - 200) / np.sqrt(200))
+
+
 # An X-ray spectrum
 
 ENERGY = np.linspace(0.5, 8, 120)
