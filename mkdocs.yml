@@ -37,6 +37,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/doctests.py]
             show_root_heading: true
             show_root_full_path: false
             show_source: false
