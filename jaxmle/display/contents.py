@@ -12,6 +12,8 @@ class Axis(NamedTuple):
 
     name: str
     log: bool = False
+    dates: bool = False  # whether places are days since Matplotlib's epoch
+    ticks: tuple[str, ...] = ()  # the names of the places 0, 1, 2 and so on, if they are categories
 
 
 class Band(NamedTuple):

@@ -95,8 +95,18 @@ def _with_residuals(ax: "Axes", content: Points | Curves | Histogram | Survival)
 
 
 def _frame(ax: "Axes", below: "Axes", across: Axis, up: Axis, residual_name: str) -> None:
+    from matplotlib import dates
+
     if across.log:
         ax.set_xscale("log")
+    if across.dates:
+        locator = dates.AutoDateLocator()
+        below.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+    if across.ticks:
+        places = range(0, len(across.ticks), -(-len(across.ticks) // MOST_NAMES))
+        names = [across.ticks[i] for i in places]
+        turn = 90 if sum(map(len, names)) > 40 else 0
+        below.set_xticks(places, names, rotation=turn, parse_math=False, usetex=False)
     if up.log:
         ax.set_yscale("log")
     label_axes(ax, "", up.name)
@@ -146,7 +156,7 @@ def _curves(ax: "Axes", below: "Axes", curves: Curves) -> Key:
         key += [(line, name)] if i in named else []
     every = curves.members.values()
     across, up = (
-        Axis(axes[0].name if len({a.name for a in axes}) == 1 else word, all(a.log for a in axes))
+        axes[0] if len(set(axes)) == 1 else Axis(word, all(a.log for a in axes))
         for word, axes in (("x", [p.across for p in every]), ("value", [p.up for p in every]))
     )
     _frame(ax, below, across, up, next(iter(every)).residual_name)
@@ -173,7 +183,7 @@ def _histogram(ax: "Axes", below: "Axes", histogram: Histogram) -> Key:
         key.append((shade, band.name))
     _dots(below, centres, residuals)
     _frame(ax, below, across, up, RESIDUAL)
-    if np.array_equal(centres, np.arange(len(centres))):
+    if not across.ticks and np.array_equal(centres, np.arange(len(centres))):
         below.locator_params("x", integer=True)
     if not up.log:
         # A density may have a pole, which should not flatten the rest.

@@ -3,6 +3,7 @@
 These rules choose a view, and no number depends on them. `x=` overrides them.
 """
 
+import datetime
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ class Abscissa(NamedTuple):
     name: str
     values: np.ndarray
     column: Column | None = None  # if the model reads it
+    dates: bool = False  # as in `Axis`
+    ticks: tuple[str, ...] = ()
 
     @property
     def is_named(self) -> bool:
@@ -38,6 +41,8 @@ class Abscissa(NamedTuple):
     def axis(self) -> Axis:
         """Logarithmic if that spreads the places much more evenly."""
         places = np.unique(self.values)
+        if self.dates or self.ticks:
+            return Axis(self.name, False, self.dates, self.ticks)
         if len(places) < 4 or not 0 < LOG_SPAN * places[0] <= places[-1]:
             return Axis(self.name)
         return Axis(self.name, bool(_unevenness(np.log(places)) < _unevenness(places) / 2))
@@ -82,7 +87,7 @@ def read_by(fitted: FittedTerm) -> list[Abscissa]:
 def requested(problem: Problem, x: str | ArrayLike, sources: Sequence[object]) -> Abscissa:
     """What the user gave as `x`. Entries that the model does not read are in the `sources`."""
     if not isinstance(x, str):
-        return _checked(Abscissa("x", numeric(x, "`x`")))
+        return _unread("x", x)
     columns = {c.label: c for c in problem.likelihood.structure.columns.values() if c.label}
     if x in columns:
         return _checked(of_column(problem, columns[x]))
@@ -96,11 +101,26 @@ def requested(problem: Problem, x: str | ArrayLike, sources: Sequence[object]) -
                     f"{x!r} differs per fit and the model does not read it, so a fit of the batch "
                     "does not keep it. Give this fit's own values as `x`."
                 )
-            return _checked(Abscissa(x, numeric(entry, f"`data` entry {x!r}")))
+            return _unread(x, entry)
     raise ValueError(
         f"`x` must name an entry of `data`, and {x!r} is none."
         + (suggestion(x, names) or f" Its entries are {', '.join(map(str, names))}.")
     )
+
+
+def _unread(name: str, entry: object) -> Abscissa:
+    """An entry that no model reads may also hold dates or text."""
+    from matplotlib.dates import date2num
+
+    array = np.asarray(entry)
+    first = array.flat[0] if array.size else None
+    if isinstance(first, np.datetime64 | datetime.date):
+        return _checked(Abscissa(name, date2num(array), dates=True))
+    if isinstance(first, str):
+        texts = array.astype(str)
+        codes = {text: i for i, text in enumerate(dict.fromkeys(texts.ravel().tolist()))}
+        return Abscissa(name, np.vectorize(codes.get, [float])(texts), ticks=tuple(codes))
+    return _checked(Abscissa(name, numeric(entry, f"`x` ({name!r})")))
 
 
 def _checked(x: Abscissa) -> Abscissa:

@@ -95,7 +95,7 @@ def regression(
     return Points(across, up, places, value, None, errors, residuals, line, residual_name)
 
 
-def with_both_errors(fitted: FittedTerm) -> Points:
+def with_both_errors(fitted: FittedTerm, name: str) -> Points:
     """The points and the curve of a term from `observe_xy`."""
     distribution, (x, y) = fitted.distribution, fitted.value.reshape(-1, 2).T
     sideways, up = np.reshape(distribution.standardised(fitted.value), (-1, 2)).T
@@ -104,7 +104,7 @@ def with_both_errors(fitted: FittedTerm) -> Points:
         mean, error, _ = map(np.ravel, fitted.predict(at.reshape(distribution.batch_shape)))
         return Line(at, mean, (bands.of_the_mean(distribution, mean, error),))
 
-    across = Abscissa("x", x).axis
+    across = Abscissa(name, x).axis
     x_error, y_error = np.ravel(distribution.x_error), np.ravel(distribution.y_error)
     residuals, line = np.sign(up) * np.hypot(sideways, up), _on_fine_grid(x, across.log, line_at)
     return Points(across, Axis("y"), x, y, x_error, y_error, residuals, line)

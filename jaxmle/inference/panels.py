@@ -46,7 +46,13 @@ def draw(
         if given is not None and not any(_suits(given, view) for view in views):
             raise ValueError(
                 f"`x` must have a place for each value of some term, but {given.name!r} has shape "
-                f"{given.values.shape}, and the terms {[view.value.shape for view in views]}."
+                f"{given.values.shape}, and the terms {[view.value.shape for view in views]}. "
+                "Censored values and points with errors in x keep their own axis."
+            )
+        if bins is not None and not any(map(_takes_bins, views)):
+            raise ValueError(
+                "`bins` is for a sample, or for one row of counts or of values. It cannot merge "
+                "arrays, censored values or points with errors in x."
             )
         panels = []
         for view in views:
@@ -54,8 +60,6 @@ def draw(
             content = _content(view, solution, own, merging, bool(constraints))
             panels.append(Panel(view.term.name, content))
         panels = _overlaid(panels) if len(panels) > MOST_PANELS else panels
-        if bins is not None and all(isinstance(p.content, Curves | Survival) for p in panels):
-            raise ValueError("`bins` is for counts, samples and single curves; this fit has none.")
         # Axes that the user gave for the samples alone leave no room for the pulls.
         has_room = axes is None or np.size(np.asarray(axes, object)) > len(panels)
         if has_room and (found := constraint_pulls.of_terms(problem, solution, constraints)):
@@ -103,10 +107,19 @@ def _are_counts(fitted: FittedTerm) -> bool:
     return fitted.discrete and not isinstance(fitted.distribution, Binomial)
 
 
+def _takes_bins(fitted: FittedTerm) -> bool:
+    distribution = fitted.distribution
+    is_pairs = distribution.event_shape == (2,) and not distribution.batch_shape
+    is_row = sum(length > 1 for length in fitted.value.shape) <= 1
+    return (is_row or is_pairs) and not isinstance(distribution, Censored | AroundCurve)
+
+
 def _suits(x: Abscissa, fitted: FittedTerm) -> bool:
     shape = fitted.value.shape
     if isinstance(fitted.distribution, AroundCurve):
-        return x.values.shape == shape[:-1]
+        return np.array_equal(x.values, fitted.value[..., 0])
+    if isinstance(fitted.distribution, Censored):
+        return np.array_equal(x.values, fitted.value)
     if len(shape) == 2:
         return curves.fits_array(x, shape)
     are_edges = len(shape) == 1 and _are_counts(fitted) and x.values.shape == (shape[0] + 1,)
@@ -120,7 +133,7 @@ def _content(
     if x is not None and x.name == fitted.label:
         x = None  # values against themselves would show nothing
     if isinstance(distribution, AroundCurve):
-        return curves.with_both_errors(fitted)
+        return curves.with_both_errors(fitted, x.name if x else "x")
     if isinstance(distribution, Binned) and rank == 1:
         return binning.of_counts(fitted, x, bins)
     if isinstance(distribution, Censored) and rank == 1:

@@ -144,6 +144,17 @@ def test_x_follows_a_frame_and_a_refit(spectrum):
     assert_allclose(dots(fit.plot(x=-ENERGY).axes[0]), [-ENERGY[::-1], PHOTONS[::-1]])
 
 
+def test_x_may_hold_dates_or_text():
+    days = pd.date_range("2020-01-01", periods=3, tz="UTC")
+    frame = pd.DataFrame({"n": [4, 9, 5], "day": days, "region": ["$b", "a", "c"]})
+    fit = jm.fit(lambda n, mean: jm.observe(n, jd.Poisson(mean)), frame, {"mean": 1})
+    assert_allclose(dots(fit.plot(x="day").axes[0]), [18262 + np.arange(3), frame["n"]])
+    figure = fit.plot(x="region")
+    figure.savefig(io.BytesIO())
+    assert_allclose(dots(figure.axes[0]), [np.arange(3), frame["n"]])
+    assert [label.get_text() for label in figure.axes[1].get_xticklabels()] == ["$b", "a", "c"]
+
+
 def test_merged_bins_add_up(spectrum):
     fit, mean = spectrum
     ((top, bottom),) = panels(fit.plot(x="keV", bins=12))
@@ -297,6 +308,8 @@ def test_a_spot_stays_a_picture():
     mean = spot(fit.values["x0"], np)
     drawn = [ax.images[0].get_array() for ax in fit.plot().axes if ax.images]
     assert_allclose(drawn, [k, mean, (k - mean) / np.sqrt(mean)])
+    with pytest.raises(ValueError, match="cannot merge arrays"):
+        fit.plot(bins=3)
 
 
 # Correlated errors
