@@ -131,7 +131,7 @@ def _points(ax: "Axes", below: "Axes", points: Points) -> Key:
     x, mean, bands, joined = points.line
     key: Key = [
         (_dots(ax, points.x, points.y, points.y_error, points.x_error), "data"),
-        (*ax.plot(x, mean, "-" if joined else "_", color=INK, linewidth=1.4), "model"),
+        (*ax.plot(x, mean, "-" if joined else "_", color=INK, linewidth=1.4, ms=9), "model"),
     ]
     for (name, low, high), alpha in zip(bands[::-1], (0.12, 0.3), strict=False):
         key.insert(2, (ax.fill_between(x, low, high, color=INK, alpha=alpha, linewidth=0), name))

@@ -65,7 +65,7 @@ def draw(
         label_axes(right, f"pull of {name}", "")
         for ax, entries in [(left, key), (right, standard)] if i == 0 else []:
             if entries:
-                add_legend(ax, entries, "upper right")
+                add_legend(ax, entries, "upper right", headroom=4)
     return grid[0, 0].figure
 
 

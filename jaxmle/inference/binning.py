@@ -121,7 +121,7 @@ def of_sample(fitted: FittedTerm, bins: Bins) -> Histogram:
     mean, x = parts.sum(axis=0), None
     scale, name = _per_width(edges, across.log)
     if fitted.discrete:
-        parts = scale * parts
+        parts, name = scale * parts, name.removesuffix(" per 1")
     else:
         x = (np.geomspace if across.log else np.linspace)(edges[0], edges[-1], CURVE_POINTS)
         usual = scale[0] * (x * np.log(edges[1] / edges[0]) if across.log else edges[1] - edges[0])

@@ -65,7 +65,7 @@ def regression(
 
         with_scatter = is_curve(fitted, against, with_scatter=True) and bins is None
         line = _on_fine_grid(places, across.log, line_at)
-    elif x is None or _makes_a_line(fitted, places[order], mean[order]):
+    elif np.ptp(places) and (x is None or _makes_a_line(fitted, places[order], mean[order])):
         line = _take(_line(fitted, places, with_scatter=bins is None), order)
     else:
         line = Line(places, mean, joined=False)
@@ -221,7 +221,7 @@ def _axis_with_coordinate(
     # Two rows with different steps and spans, such as doses and times, are no pixels.
     if is_grid and not counts and all(x and x.values.ndim == 1 for x in found):
         steps, spans = zip(*((abs(a[1] - a[0]), np.ptp(a)) for a in lines), strict=True)
-        is_grid = bool(np.isclose(*steps, atol=0) or np.isclose(*spans, atol=0))
+        is_grid = any(bool(np.isclose(a, b, atol=0)) for a, b in (steps, spans))
     return None if is_grid else longer
 
 
@@ -254,7 +254,7 @@ def _makes_a_line(fitted: FittedTerm, places: np.ndarray, mean: np.ndarray) -> b
     others = len(fitted.problem.likelihood.structure.covariates(fitted.term)) > 1
     is_design = any(x.values.ndim > 1 for x in abscissa.read_by(fitted))
     # Other covariates make a line zigzag: it then turns at about every other row.
-    turns = np.count_nonzero(np.diff(np.sign(np.diff(mean))))
+    turns = int(np.count_nonzero(np.diff(np.sign(np.diff(mean)))))
     return not (others or is_design) or turns <= len(mean) / 3
 
 
