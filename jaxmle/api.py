@@ -71,14 +71,12 @@ def fit(
         TypeError: If an argument holds no numbers, or JAX cannot trace the model.
 
     Example:
-        ```python
-        def line(x, y, a, b):
-            return jm.observe(y, Normal(a + b * x, 0.5))
-
-
-        fit = jm.fit(line, {"x": [0, 1, 2], "y": [1.1, 2.9, 5.2]}, {"a": 0, "b": 1})
-        print(fit.values["b"], fit.errors["b"])
-        ```
+        >>> def line(x, y, a, b):
+        ...     return jm.observe(y, jm.distributions.Normal(a + b * x, 0.5))
+        >>> data = {"x": [0, 1, 2], "y": [1.1, 2.9, 5.2]}
+        >>> fit = jm.fit(line, data, {"a": 0, "b": 1})
+        >>> print(f"{fit.values['b']:.2f} ± {fit.errors['b']:.2f}")
+        2.05 ± 0.35
     """
     covariance = _covariance(covariance, weights, clusters)
     settings = _settings(model, covariance, optimizer, max_steps, devices, None)
@@ -105,9 +103,18 @@ def fit_batch(
 ) -> Fit:
     """Fit one model many times. Entries marked with `jm.each` differ per fit.
 
-    The model is written for one fit, and the other arguments are those of `fit`.
-
     Args:
+        model: The model of one fit.
+        data: As in `fit`. Entries that differ per fit are marked with `jm.each`.
+        start: As in `fit`, or with `jm.each` one for each fit.
+        bounds: As in `fit`, or with `jm.each` one for each fit.
+        fixed: As in `fit`, or with `jm.each` one for each fit.
+        weights: As in `fit`, or with `jm.each` one for each fit.
+        frequencies: As in `fit`, or with `jm.each` one for each fit.
+        clusters: As in `fit`, or with `jm.each` one for each fit.
+        covariance: As in `fit`.
+        optimizer: As in `fit`.
+        max_steps: The most steps that each fit may take.
         devices: Devices to spread the fits over.
         dtype: "float64" (the default) or "float32".
         progress: Whether to show a progress bar. By default one appears on long work.
@@ -116,11 +123,11 @@ def fit_batch(
         One `Fit` whose fields have a leading axis. Each fit has its own `status`, and none warns.
 
     Example:
-        ```python
-        data = {"x": [0, 1, 2], "y": jm.each([[1.1, 2.9, 5.2], [0.8, 3.1, 4.7]])}
-        fits = jm.fit_batch(line, data, {"a": 0, "b": 1})
-        print(fits.values["b"][fits.ok])
-        ```
+        >>> def line(x, y, a, b):
+        ...     return jm.observe(y, jm.distributions.Normal(a + b * x, 0.5))
+        >>> data = {"x": [0, 1, 2], "y": jm.each([[1.1, 2.9, 5.2], [0.8, 3.1, 4.7]])}
+        >>> print(jm.fit_batch(line, data, {"a": 0, "b": 1}).values["b"])
+        [2.05 1.95]
     """
     covariance = _covariance(covariance, weights, clusters)
     settings = _settings(model, covariance, optimizer, max_steps, devices, dtype)
@@ -144,10 +151,12 @@ def log_likelihood(model: Model, data: Any) -> Callable[[Mapping[str, Any]], jax
         A function from the parameters, by name, to W.
 
     Example:
-        ```python
-        loglik = jm.log_likelihood(line, data)
-        print(jax.grad(loglik)({"a": 1.0, "b": 2.0}))
-        ```
+        >>> def line(x, y, a, b):
+        ...     return jm.observe(y, jm.distributions.Normal(a + b * x, 0.5))
+        >>> data = {"x": [0, 1, 2], "y": [1.1, 2.9, 5.2]}
+        >>> loglik = jm.log_likelihood(line, data)
+        >>> print(f"{loglik({'a': 1.0, 'b': 2.0}):.3f}")
+        -0.797
     """
     return pure_log_likelihood(Signature(model), data)
 
@@ -185,9 +194,13 @@ def likelihood_ratio(
             `ok` or has `weights` or `clusters`.
 
     Example:
-        ```python
-        print(jm.likelihood_ratio(fit.refit(fixed={"k": 1}), fit))
-        ```
+        >>> def line(x, y, a, b):
+        ...     return jm.observe(y, jm.distributions.Normal(a + b * x, 0.5))
+        >>> data = {"x": [0, 1, 2], "y": [1.1, 2.9, 5.2]}
+        >>> fit = jm.fit(line, data, {"a": 0, "b": 1})
+        >>> test = jm.likelihood_ratio(fit.refit(fixed={"b": 1}), fit)
+        >>> print(f"{test.statistic:.2f}")
+        8.82
     """
     for role, one in (("null", null), ("alternative", alternative)):
         # With a signal held at zero, its position has no effect; the test allows for that.
@@ -210,9 +223,13 @@ def compare(*fits: Fit, **named: Fit) -> comparison.Comparison:
         ValueError: If a fit is not `ok` or has `weights`, or the data differ.
 
     Example:
-        ```python
-        print(jm.compare(linear=fit.refit(fixed={"k": 1}), power=fit))
-        ```
+        >>> def line(x, y, a, b):
+        ...     return jm.observe(y, jm.distributions.Normal(a + b * x, 0.5))
+        >>> data = {"x": [0, 1, 2], "y": [1.1, 2.9, 5.2]}
+        >>> fit = jm.fit(line, data, {"a": 0, "b": 1})
+        >>> table = jm.compare(unit_slope=fit.refit(fixed={"b": 1}), free_slope=fit)
+        >>> table.names
+        ('unit_slope', 'free_slope')
     """
     labelled: dict[str, Fit] = {}
     for i, one in enumerate(fits, 1):
@@ -244,9 +261,13 @@ def load(path: str | os.PathLike[str]) -> Fit:
         ValueError: If the file is damaged, is not a saved fit, or is from a newer release.
 
     Example:
-        ```python
-        jm.load("line.fit").attach(line, data).interval("b")
-        ```
+        >>> def line(x, y, a, b):
+        ...     return jm.observe(y, jm.distributions.Normal(a + b * x, 0.5))
+        >>> data = {"x": [0, 1, 2], "y": [1.1, 2.9, 5.2]}
+        >>> fit = jm.fit(line, data, {"a": 0, "b": 1})
+        >>> fit.save("line.fit")
+        >>> print(f"{jm.load('line.fit').values['b']:.2f}")
+        2.05
     """
     return Fit(storage.load(path))
 

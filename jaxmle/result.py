@@ -650,28 +650,32 @@ class Fit(summary.Printable):
         self,
         ax: "Axes | Sequence[Axes] | None" = None,
         *,
-        x: str | None = None,
+        x: str | np.ndarray | None = None,
         bins: int | Sequence[float] | np.ndarray | None = None,
     ) -> "Figure":
         """Draw the data, the model and the residuals of each term from `observe`.
 
         Args:
-            ax: One axes to divide, or one for each term.
-            x: The entry of `data` to draw along the horizontal axis.
-            bins: How to merge the bins.
+            ax: One axes to divide, or one for each panel. The constraints share a last panel of
+                pulls, which is left out if there are no axes for it.
+            x: The name of any entry of `data`, or an array, to draw along the horizontal axis.
+                For counts it may hold the edges of the bins.
+            bins: A number of bins, or their edges. Events are counted in them, counts are added,
+                and other values are averaged. The fit does not change.
 
         Returns:
             The figure.
 
         Raises:
-            ValueError: If this is a batch, or no term is from `observe`.
+            ValueError: If this is a batch, no term is from `observe`, or `x` or `bins` suits none.
             TypeError: If it is called under `jit`, `vmap` or `grad`.
 
         Example:
             >>> def count(n, signal):
             ...     return jm.observe(n, jm.distributions.Poisson(signal + 50))
-            >>> fit = jm.fit(count, {"n": [58, 49, 61]}, {"signal": 1})
-            >>> figure = fit.plot()
+            >>> fit = jm.fit(count, {"n": [58, 49, 61], "day": [1, 2, 3]}, {"signal": 1})
+            >>> fit.plot(x="day").axes[1].get_xlabel()
+            'day'
         """
         solution = self._record.solution._replace(x=self._record.x)
         return panels.draw(self._single("plot"), solution, ax, x=x, bins=bins)

@@ -23,7 +23,7 @@ from jaxmle.model.bounds import (
     read_bounds,
 )
 from jaxmle.model.closures import with_masks
-from jaxmle.model.data import Each, numeric, owned
+from jaxmle.model.data import Each, column_names, numeric, owned
 from jaxmle.model.tracing import Form, Slot, TracedModel, trace
 from jaxmle.solver.arrays import Numeric, array_module
 
@@ -36,6 +36,7 @@ def build_problem(settings: Settings, data: Any, start: Any, fixed: Any, bounds:
     }
     with precision.scope(settings.dtype):
         parameters, columns = binding.bind(settings.model, data, start, whole)
+        settings = _with_unread(settings._replace(sources=()), data)
         arguments = Arguments(
             settings, {a.name: a for a in parameters}, {a.name: a for a in columns}
         )
@@ -75,7 +76,18 @@ def update_problem(problem: Problem, x: Numeric, data: Any, start: Any, fixed: A
         for name in binding.updated_columns(problem.settings.model, arguments.data, data):
             binding.refuse_twice(name, arguments.parameters, "start")
             arguments.data[name] = binding.column(name, _as_before(problem, name, data[name]))
+        arguments.settings = _with_unread(arguments.settings, data)
         return assemble(arguments, problem.bounds, problem)
+
+
+def _with_unread(settings: Settings, data: Any) -> Settings:
+    """Keep the first data and the latest, without reading them, if they have other entries."""
+    names = [] if data is None or precision.under_transform() else column_names(data)
+    unread = set(names).difference(settings.model.ordered(names))
+    if not unread:
+        return settings
+    kept = {name: data[name] for name in names if name in unread} if type(data) is dict else data
+    return settings._replace(sources=(kept, *settings.sources[-1:]))
 
 
 def assemble(arguments: Arguments, bounds: BoundsByLabel, earlier: Problem | None) -> Problem:

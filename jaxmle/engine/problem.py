@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     devices: Devices = None
     optimizer: Any = None
     solving: bool = True  # false if W is only evaluated, which any number of parameters allows
+    sources: tuple[object, ...] = ()  # `data` with the entries that only `plot(x=)` reads
 
 
 class Problem(NamedTuple):

@@ -31,6 +31,14 @@ class Derived:
     Attributes:
         value: The function at the estimates. In a batch it has a leading axis of fits.
         error: Shaped like `value`. It is NaN where that depends on a parameter without an error.
+
+    Example:
+        >>> def line(x, y, a, b):
+        ...     return jm.observe(y, jm.distributions.Normal(a + b * x, 0.5))
+        >>> data = {"x": [0, 1, 2], "y": [1.1, 2.9, 5.2]}
+        >>> fit = jm.fit(line, data, {"a": 0, "b": 1})
+        >>> fit.propagate(lambda a, b: a + b)
+        3.07 ± 0.29
     """
 
     value: Numeric
@@ -40,7 +48,18 @@ class Derived:
 
     @functools.cached_property
     def covariance(self) -> Numeric:
-        """The covariance of the elements of `value`, whose shape it has twice over."""
+        """The covariance of the elements of `value`, whose shape it has twice over.
+
+        Example:
+            >>> def line(x, y, a, b):
+            ...     return jm.observe(y, jm.distributions.Normal(a + b * x, 0.5))
+            >>> data = {"x": [0, 1, 2], "y": [1.1, 2.9, 5.2]}
+            >>> fit = jm.fit(line, data, {"a": 0, "b": 1})
+            >>> ends = fit.propagate(lambda a, b: a + b * np.array([0, 2]))
+            >>> print(ends.covariance.round(3))
+            [[ 0.208 -0.042]
+             [-0.042  0.208]]
+        """
         own = self.value.shape[self._slopes.ndim - 2 :]
         return (self._spread @ self._slopes.mT).reshape(self.value.shape + own)[()]
 

@@ -61,6 +61,15 @@ class Goodness(summary.Printable):
             fit without a maximum, and for one with no degree of freedom left.
         method: Which statistic it is, and what it was judged against.
         terms: The same three numbers for each term, by its name.
+
+    Example:
+        >>> def line(x, y, a, b):
+        ...     return jm.observe(y, jm.distributions.Normal(a + b * x, 0.5))
+        >>> data = {"x": [0, 1, 2], "y": [1.1, 2.9, 5.2]}
+        >>> fit = jm.fit(line, data, {"a": 0, "b": 1})
+        >>> test = fit.goodness_of_fit()
+        >>> print(f"{test.statistic:.3f} on {test.dof:.0f}: p = {test.pvalue:.2f}")
+        0.167 on 1: p = 0.68
     """
 
     statistic: Numeric

@@ -42,10 +42,11 @@ class Study(summary.Printable):
     The statistics leave out the fits that `failed` to find a highest point.
 
     Example:
-        ```python
-        study = fit.toys(1000)
-        print(study.bias["k"], study.coverage["k"])
-        ```
+        >>> def mean(y, mu):
+        ...     return jm.observe(y, jm.distributions.Normal(mu, 2))
+        >>> study = jm.fit(mean, {"y": [1, 2, 4, 5]}, {"mu": 0}).toys(2000)
+        >>> print(f"{study.variance['mu']:.0f}")
+        1
     """
 
     fits: Any  # a batch
@@ -63,39 +64,95 @@ class Study(summary.Printable):
 
     @property
     def truth(self) -> dict[str, Any]:
-        """What the samples were drawn at; for a bootstrap, the fitted values."""
+        """The values that the samples were drawn at; for a bootstrap, the fitted values.
+
+        Example:
+            >>> def mean(y, mu):
+            ...     return jm.observe(y, jm.distributions.Normal(mu, 2))
+            >>> study = jm.fit(mean, {"y": [1, 2, 4, 5]}, {"mu": 0}).toys(2000)
+            >>> print(f"{study.truth['mu']:.1f}")
+            3.0
+        """
         return self._problem.layout.tree(self._truth, self._problem.fixed)
 
     @property
     def failed(self) -> int:
-        """The number of fits that found no highest point."""
+        """The number of fits that found no highest point.
+
+        Example:
+            >>> def mean(y, mu):
+            ...     return jm.observe(y, jm.distributions.Normal(mu, 2))
+            >>> study = jm.fit(mean, {"y": [1, 2, 4, 5]}, {"mu": 0}).toys(2000)
+            >>> study.failed
+            0
+        """
         return int(np.count_nonzero(~self._counted))
 
     @property
     def bias(self) -> dict[str, Any]:
-        """The mean estimate, less the truth."""
+        """The mean estimate, less the truth.
+
+        Example:
+            >>> def mean(y, mu):
+            ...     return jm.observe(y, jm.distributions.Normal(mu, 2))
+            >>> study = jm.fit(mean, {"y": [1, 2, 4, 5]}, {"mu": 0}).toys(2000)
+            >>> print(abs(study.bias['mu']) < 0.1)
+            True
+        """
         return self._tree(self._mean(self._deviations))
 
     @property
     def variance(self) -> dict[str, Any]:
-        """Of the estimates."""
+        """The variance of the estimates.
+
+        Example:
+            >>> def mean(y, mu):
+            ...     return jm.observe(y, jm.distributions.Normal(mu, 2))
+            >>> study = jm.fit(mean, {"y": [1, 2, 4, 5]}, {"mu": 0}).toys(2000)
+            >>> print(f"{study.variance['mu']:.0f}")
+            1
+        """
         count = np.count_nonzero(self._counted)
         squares = self._mean((self._deviations - self._mean(self._deviations)) ** 2)
         return self._tree(squares * (count / (count - 1) if count > 1 else np.nan))
 
     @property
     def mse(self) -> dict[str, Any]:
-        """The mean squared distance from the truth."""
+        """The mean squared distance from the truth.
+
+        Example:
+            >>> def mean(y, mu):
+            ...     return jm.observe(y, jm.distributions.Normal(mu, 2))
+            >>> study = jm.fit(mean, {"y": [1, 2, 4, 5]}, {"mu": 0}).toys(2000)
+            >>> print(f"{study.mse['mu']:.0f}")
+            1
+        """
         return self._tree(self._mean(self._deviations**2))
 
     @property
     def pulls(self) -> dict[str, Any]:
-        """(estimate - truth) / error for each sample; NaN where it has no error."""
+        """(estimate - truth) / error for each sample; NaN where it has no error.
+
+        Example:
+            >>> def mean(y, mu):
+            ...     return jm.observe(y, jm.distributions.Normal(mu, 2))
+            >>> study = jm.fit(mean, {"y": [1, 2, 4, 5]}, {"mu": 0}).toys(2000)
+            >>> study.pulls['mu'].shape
+            (2000,)
+        """
         return self._tree(self._pulls, np.nan)
 
     @property
     def coverage(self) -> dict[str, Any]:
-        """How often the truth is within one error, among the fits that have one. 68.3% is right."""
+        """How often the truth is within one error, among the fits that have one. 68.3% is right.
+
+        Example:
+            >>> def mean(y, mu):
+            ...     return jm.observe(y, jm.distributions.Normal(mu, 2))
+            >>> study = jm.fit(mean, {"y": [1, 2, 4, 5]}, {"mu": 0}).toys(2000)
+            >>> print(f"{study.coverage['mu']:.1f}")
+            0.7
+        """
         return self._tree(self._coverage, np.nan)
 
     @property
@@ -103,13 +160,34 @@ class Study(summary.Printable):
         """The Cramér-Rao bound: the least variance of an unbiased estimator.
 
         NaN for a bootstrap.
+
+        Example:
+            >>> def mean(y, mu):
+            ...     return jm.observe(y, jm.distributions.Normal(mu, 2))
+            >>> study = jm.fit(mean, {"y": [1, 2, 4, 5]}, {"mu": 0}).toys(2000)
+            >>> print(f"{study.bound['mu']:.3f}")
+            1.000
         """
         return self._tree(self._bound)
 
     def plot(self, ax: np.ndarray | None = None) -> "Figure":
-        """Draw each parameter's estimates and pulls, on axes (parameters, 2).
+        """Draw each parameter's estimates and pulls.
 
-        Returns the figure.
+        Args:
+            ax: An array of axes, with a row of two for each parameter.
+
+        Returns:
+            The figure.
+
+        Raises:
+            ValueError: If `ax` has another number of axes.
+
+        Example:
+            >>> def mean(y, mu):
+            ...     return jm.observe(y, jm.distributions.Normal(mu, 2))
+            >>> study = jm.fit(mean, {"y": [1, 2, 4, 5]}, {"mu": 0}).toys(2000)
+            >>> study.plot().axes[1].get_xlabel()
+            'pull of mu'
         """
         values = self._truth + self._deviations[self._counted]
         return studies.draw(

@@ -100,6 +100,10 @@ class Structure:
         variables = self._moving.intersection(self._centre(term))
         return [self.columns[v] for v in self._per_row(term, variables)]
 
+    def read_by_centre(self, term: Term) -> list[Column]:
+        """The columns, of any shape, on which the centre of a term depends."""
+        return [self.columns[v] for v in sorted(self._read_by(self._centre(term)))]
+
     def is_curve_in(self, term: Term, column: Column, with_scatter: bool) -> bool:
         """Whether each row's centre, and its scatter, is one function of that row of a column."""
         program, source = self._program, self._program.inputs[column.position]

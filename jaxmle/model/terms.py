@@ -83,10 +83,11 @@ def observe(value: Any, distribution: Any) -> Observed:
         A term for the model to return.
 
     Example:
-        ```python
-        def counts(n, t, rate):
-            return jm.observe(n, Poisson(rate * t))
-        ```
+        >>> def counts(n, t, rate):
+        ...     return jm.observe(n, jm.distributions.Poisson(rate * t))
+        >>> fit = jm.fit(counts, {"n": [18, 42], "t": [1, 2]}, {"rate": 1})
+        >>> print(f"{fit.values['rate']:.1f}")
+        20.0
     """
     if not hasattr(distribution, "log_prob"):
         raise TypeError(
@@ -116,10 +117,11 @@ def observe_xy(
         A term for the model to return.
 
     Example:
-        ```python
-        def line(x, y, a, b):
-            return jm.observe_xy(x, y, lambda x: a + b * x, 0.1, 0.3)
-        ```
+        >>> def line(x, y, a, b):
+        ...     return jm.observe_xy(x, y, lambda x: a + b * x, 0.3, 0.3)
+        >>> fit = jm.fit(line, {"x": [0, 1, 2, 3], "y": [0, 1.3, 1.7, 3]}, {"a": 0, "b": 1})
+        >>> print(f"{fit.values['b']:.2f}")
+        0.96
     """
     if not callable(curve):
         raise TypeError(
@@ -142,13 +144,15 @@ def constraint(term: Observed | Constraint | ArrayLike) -> Constraint:
         A term for the model to return.
 
     Example:
-        ```python
-        def model(y, control, mu, b):
-            return {
-                "sample": jm.observe(y, Normal(mu + b.sum(), 1)),
-                "control": jm.constraint(jm.observe(control, Normal(b, 0.1))),
-            }
-        ```
+        >>> Normal = jm.distributions.Normal
+        >>> def model(y, mu, offset):
+        ...     return {
+        ...         "sample": jm.observe(y, Normal(mu + offset, 0.6)),
+        ...         "calibration": jm.constraint(jm.observe(0.0, Normal(offset, 0.4))),
+        ...     }
+        >>> fit = jm.fit(model, {"y": [1.4, 2.6, 1.8, 2.2]}, {"mu": 1, "offset": 0})
+        >>> print(f"{fit.values['mu']:.1f} ± {fit.errors['mu']:.1f}")
+        2.0 ± 0.5
     """
     if isinstance(term, Mapping):
         raise TypeError("constraint() takes one term; mark each entry of the dict by itself.")

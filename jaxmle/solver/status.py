@@ -4,7 +4,16 @@ import enum
 
 
 class Status(enum.IntEnum):
-    """The outcome of a fit. Only `CONVERGED` and `AT_BOUND` are `ok`."""
+    """The outcome of a fit. Only `CONVERGED` and `AT_BOUND` are `ok`.
+
+    Example:
+        >>> def line(x, y, a, b):
+        ...     return jm.observe(y, jm.distributions.Normal(a + b * x, 0.5))
+        >>> data = {"x": [0, 1, 2], "y": [1.1, 2.9, 5.2]}
+        >>> fit = jm.fit(line, data, {"a": 0, "b": 1})
+        >>> fit.status is jm.Status.CONVERGED
+        True
+    """
 
     CONVERGED = 0
     AT_BOUND = 1
