@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from jaxmle import storage
 from jaxmle.engine import placement, precision
 from jaxmle.engine.coupling import require_own_rows, require_repeatable
+from jaxmle.engine.latent_inputs import check_nodes, read_names
 from jaxmle.engine.log_likelihood import pure_log_likelihood
 from jaxmle.engine.problem import Problem, Settings
 from jaxmle.engine.ragged import Ragged, build_source
 from jaxmle.inference import comparison, ratio
 from jaxmle.inference.simulation import Simulate
-from jaxmle.model.binding import FREQUENCIES, Model, Signature, with_factors
+from jaxmle.model.binding import FREQUENCIES, Model, Signature, mapping, with_factors
 from jaxmle.model.data import Each, column_names
 from jaxmle.result import Fit, solved, tested
 from jaxmle.solver.status import Status
@@ -43,6 +44,8 @@ def fit(
     optimizer: "optax.GradientTransformation | None" = None,
     max_steps: int | None = None,
     devices: DeviceChoice | None = None,
+    latent: Sequence[str] | None = None,
+    nodes: int | None = None,
 ) -> Fit:
     """Maximise the log-likelihood W of a model.
 
@@ -63,6 +66,12 @@ def fit(
         optimizer: An optax transformation to run first. Newton steps finish and verify.
         max_steps: The most steps to take, over all attempts.
         devices: Devices to spread the rows over, such as `jax.devices()`.
+        latent: Entries of `start` to integrate out, such as random effects. The model is then
+            their joint log-density with the data. `values` holds their modes, and `errors` include
+            the uncertainty of the parameters.
+        nodes: The nodes of adaptive Gauss-Hermite quadrature for each latent variable; 1 is
+            Laplace's method. By default they are added until the estimates stop moving, where the
+            latent variables fall into small independent blocks.
 
     Returns:
         The fit. If it is not `ok`, or clearly poor, a `FitWarning` says why.
@@ -84,6 +93,10 @@ def fit(
     """
     covariance = _covariance(covariance, weights, clusters)
     settings = _settings(model, covariance, optimizer, max_steps, devices, None)
+    names = read_names(latent, "latent", list(mapping(start, "start")))
+    check_nodes(nodes, names)
+    adds = bool(names) and nodes is None and not precision.under_transform()
+    settings = settings._replace(latent=names, nodes=1 if adds else nodes, adds_nodes=adds)
     data = with_factors(data, weights, frequencies, clusters)
     return tested(solved(_source(settings, data, start, fixed, bounds)))
 

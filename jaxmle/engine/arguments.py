@@ -47,6 +47,8 @@ class Arguments:
         ]
 
     def free(self, slot: Slot) -> Sequence[int]:
+        if slot.name in self.settings.latent:
+            return ()
         held = self.held.get(slot.label)
         if held is None or not held.any():
             return range(math.prod(slot.shape))
@@ -130,6 +132,6 @@ def arguments_of(problem: Problem, x: Numeric) -> Arguments:
     ]
     arguments = Arguments(problem.settings, parameters, data)
     for slot, free, _ in layout.spans():
-        arguments.held[slot.label] = np.ones(slot.shape, bool)
+        arguments.held[slot.label] = np.full(slot.shape, slot.form != Form.LATENT)
         arguments.held[slot.label].flat[list(free)] = False
     return arguments

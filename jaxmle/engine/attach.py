@@ -27,6 +27,11 @@ def attach(
             f"attach() takes one fit or one batch, but these have the shape {record.shape}; "
             "index them first."
         )
+    if record.shared_names:
+        raise ValueError(
+            "attach() cannot be used on fits with `shared` parameters, whose errors depend on the "
+            "whole batch. Call fit_batch again, with their values as the start."
+        )
     if like is not None:
         structures = tuple(
             (name, binding.parameter(name, like[name], "like").structure if name in like else old)
@@ -41,6 +46,7 @@ def attach(
     settings = Settings(
         Signature(model), record.information, None, solution.x.dtype, bool(record.shape)
     )
+    settings = settings._replace(latent=record.latent, nodes=record.nodes)
     # A file may hold sandwich errors without their units. Its W and its intervals need none.
     if record.information == "sandwich" and record.units is None:
         settings = settings._replace(covariance="hessian")

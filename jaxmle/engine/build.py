@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmle.engine import precision
+from jaxmle.engine import latent_inputs, precision
 from jaxmle.engine.arguments import Arguments, arguments_of
 from jaxmle.engine.compile import executables_for
 from jaxmle.engine.problem import Problem, Settings
@@ -84,17 +84,23 @@ def assemble(arguments: Arguments, bounds: BoundsByLabel, earlier: Problem | Non
     free = tuple(map(arguments.free, arguments.slots()))
     if settings.solving:
         checks.check_size(sum(map(len, free)))
+    if settings.latent:
+        latent_inputs.check_arguments(arguments, bounds)
     same_trace = earlier is not None and _still_fits(arguments, free, earlier)
     if earlier and same_trace:
-        traced = earlier.likelihood.traced
-        constants = list(earlier.inputs[len(traced.slots) :])
+        traced = earlier.likelihood.traced.joint or earlier.likelihood.traced
+        constants = list(earlier.inputs[len(traced.slots) : len(traced.program.inputs)])
     else:
         parameters, data = arguments.in_order()
-        traced, closed_over = trace(settings.model, parameters, data, [bool(f) for f in free])
+        slots = zip(arguments.slots(), free, strict=True)
+        fitted = [bool(some) or slot.name in settings.latent for slot, some in slots]
+        traced, closed_over = trace(settings.model, parameters, data, fitted)
         closed_over = with_masks(settings.model.function, closed_over)
         constants = [
             c if isinstance(c, jax.Array) else owned(np.asarray(c), c.dtype) for c in closed_over
         ]
+    if settings.latent:
+        traced, constants, bounds = latent_inputs.integrate(arguments, traced, constants, bounds)
     executables = executables_for(traced, free, settings.devices, settings.batch)
     likelihood = executables.likelihood
     checks.check_covariance(likelihood, settings.covariance)
@@ -166,6 +172,8 @@ def _with_like_numbers(problem: Problem, x: Numeric, data: Any, start: Any) -> P
     It gives None for anything else, and for whatever would need an error.
     """
     data, start = {} if data is None else data, {} if start is None else start
+    if problem.settings.latent:  # other numbers may have another pattern
+        return None
     if problem.settings.batch or type(data) is not dict or type(start) is not dict:
         return None
     likelihood, inputs = problem.likelihood, list(problem.inputs)
@@ -222,7 +230,7 @@ def _as_before(problem: Problem, name: str, value: Any) -> Any:
 
 def _still_fits(arguments: Arguments, free: Sequence[Sequence[int]], earlier: Problem) -> bool:
     """Whether the earlier trace is a trace of this arguments too."""
-    traced: TracedModel = earlier.likelihood.traced
+    traced: TracedModel = earlier.likelihood.traced.joint or earlier.likelihood.traced
     structures = [tuple((a.name, a.structure) for a in group) for group in arguments.in_order()]
     if structures != [traced.parameters, traced.data]:
         return False

@@ -27,6 +27,9 @@ class Settings(NamedTuple):
     devices: Devices = None
     optimizer: Any = None
     solving: bool = True  # false if W is only evaluated, which any number of parameters allows
+    latent: tuple[str, ...] = ()  # the parameters that are integrated out
+    nodes: int | None = None  # of their quadrature; None for as many as are safe without trying
+    adds_nodes: bool = False  # whether a single fit adds more, until its estimates stop moving
 
 
 class Problem(NamedTuple):

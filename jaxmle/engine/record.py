@@ -11,11 +11,12 @@ import jax
 import numpy as np
 
 from jaxmle.engine import precision
+from jaxmle.engine.modes import find_modes, method_of
 from jaxmle.engine.problem import Problem
 from jaxmle.model.bounds import BoundsByLabel
 from jaxmle.model.data import Each
 from jaxmle.model.parameters import Layout, scalar_name
-from jaxmle.model.tracing import unflatten
+from jaxmle.model.tracing import Form, unflatten
 from jaxmle.solver.arrays import Numeric, array_module, lenient_promotion
 from jaxmle.solver.solution import Solution
 
@@ -39,9 +40,9 @@ def _in_own_precision(method: Method) -> Method:
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["solution", "fixed", "bounds", "observations", "bias", "units"],
-    meta_fields=["layout", "information", "unit_name"],
-    drop_fields=["notes", "factors", "maxima"],
+    data_fields=["solution", "fixed", "bounds", "observations", "bias", "units", "latent_errors"],
+    meta_fields=["layout", "information", "unit_name", "nodes", "shared_names"],
+    drop_fields=["notes", "factors", "maxima", "shared"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Record:
@@ -60,6 +61,11 @@ class Record:
     notes: tuple[str, ...] = ()  # for the summary
     factors: Mapping[str, Any] | None = None  # a loaded fit's weights, frequencies and clusters
     maxima: tuple[Solution, ...] = ()  # from a restart
+    shared: "Record | None" = None  # of the parameters that the fits of a batch have in common
+    # The modes of latent variables are in `fixed`. These are their errors, for each array.
+    latent_errors: tuple[Numeric | None, ...] = ()
+    nodes: int = 1  # of their quadrature
+    shared_names: tuple[str, ...] = ()  # the parameters that were common to a batch
 
     @staticmethod
     def of(problem: Problem, solution: Solution) -> "Record":
@@ -90,7 +96,26 @@ class Record:
                     for label, ends in bounds.items()
                 }
         kind = problem.settings.covariance
-        return Record(solution, fixed, bounds, count, layout, kind, None, units, unit_name)
+        record = Record(solution, fixed, bounds, count, layout, kind, None, units, unit_name)
+        if not problem.settings.latent:
+            return record
+        modes, errors = find_modes(problem, solution)
+        fixed = tuple(old if new is None else new for old, new in zip(fixed, modes, strict=True))
+        nodes = method_of(problem).nodes
+        return dataclasses.replace(record, fixed=fixed, latent_errors=errors, nodes=nodes)
+
+    @property
+    def latent(self) -> tuple[str, ...]:
+        """The parameters that were integrated out."""
+        return tuple(dict.fromkeys(s.name for s in self.layout.slots if s.form == Form.LATENT))
+
+    @property
+    def fixed_errors(self) -> tuple[Numeric, ...]:
+        """For each parameter array, the errors of what is not free: zero unless it is latent."""
+        zero = np.zeros((), self.solution.x.dtype)
+        return tuple(
+            zero if e is None else e for e in self.latent_errors or [None] * len(self.fixed)
+        )
 
     @property
     def x(self) -> Numeric:
@@ -122,9 +147,7 @@ class Record:
 
     @_in_own_precision
     def errors(self) -> dict[str, Any]:
-        return self.layout.tree(
-            self.solution.errors, [np.zeros((), self.solution.x.dtype)] * len(self.fixed)
-        )
+        return self.layout.tree(self.solution.errors, self.fixed_errors)
 
     @_in_own_precision
     def at_bound(self) -> dict[str, Any]:
@@ -173,7 +196,9 @@ class Record:
         arrays = layout.unpack(np.asarray(self.solution.x), jax.tree.map(np.asarray, self.fixed))
         start = [Each(array) if self.shape else array for array in arrays]
         for i, (value, (slot, free, _)) in enumerate(zip(self.fixed, layout.spans(), strict=True)):
-            if value is not None and not len(free):
+            if slot.form == Form.LATENT:
+                start[i] = given(value)
+            elif value is not None and not len(free):
                 start[i] = fixed[slot.label] = given(value)
             elif value is not None:
                 flat = np.reshape(value, (*self.shape, math.prod(slot.shape)))

@@ -1,6 +1,7 @@
 """A traced model with its free parameters chosen, and all that follows without any data."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,6 +45,10 @@ class Likelihood:
         self.moving = program.downstream(self.sources)  # what depends on a free parameter
         self.largest = max([1, *map(program.size, self.moving & program.upstream(self.rows))])
 
+        # The integral of a marginal likelihood hides its size and its symmetries; this shows them.
+        self.joint = traced.joint and Likelihood(traced.joint, _with_latent(traced, free))
+        self.largest = max(self.largest, self.joint.largest if self.joint else 1)
+
         active = analysis.active_variables(program, self.sources, differentiated(self.terms))
         self.suits_jets = analysis.suits_jets(program, active, self.layout.size)
         # Fisher scoring steadies the early steps of a mean. With a free scale it does harm:
@@ -60,12 +65,16 @@ class Likelihood:
     @functools.cached_property
     def work(self) -> float:
         """Roughly how many elements one evaluation of W computes."""
+        if self.joint:
+            return self.joint.work * self.traced.repeats
         ops = self.program.needed(self.rows)
         return analysis.work(self.program, (op for op in ops if self.moving & set(op.outputs)))
 
     @functools.cached_property
     def indexed_lengths(self) -> dict[int, int]:
         """For each input that is used as an index, the shortest axis that it indexes."""
+        if self.joint:
+            return self.joint.indexed_lengths
         return {
             i: min(lengths)
             for i, slot in enumerate(self.traced.slots)
@@ -106,6 +115,8 @@ class Likelihood:
     @functools.cached_property
     def factorises(self) -> bool:
         """Whether it calls a library for a factorisation or a transform."""
+        if self.joint:
+            return self.joint.factorises
         return any(uses(op, FACTORISING) for op in self.traced.program.ops)
 
     @functools.cached_property
@@ -115,6 +126,8 @@ class Likelihood:
 
     @functools.cached_property
     def symmetries(self) -> Symmetries:
+        if self.traced.joint:
+            return Likelihood(self.traced.joint, self.layout.free).symmetries
         program, size = self.program, self.layout.size
         even, poles, periods = np.zeros(size, bool), np.zeros(size, bool), np.full(size, np.inf)
         for source, (_, free, span) in zip(program.inputs, self.layout.spans(), strict=False):
@@ -154,6 +167,13 @@ class Likelihood:
             for i in self.must_be_complete
             if not analysis.spreads_nan(program, program.inputs[i], self.rows)
         ]
+
+
+def _with_latent(traced: TracedModel, free: tuple[Sequence[int], ...]) -> tuple[Sequence[int], ...]:
+    return tuple(
+        range(math.prod(slot.shape)) if slot.form == Form.LATENT else some
+        for slot, some in zip(traced.slots, free, strict=False)
+    )
 
 
 def differentiated(terms: Sequence[Term]) -> list[int]:

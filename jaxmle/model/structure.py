@@ -3,6 +3,7 @@
 Inference asks its questions about a model here, and never reads the traced program itself.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -15,7 +16,7 @@ from jaxmle.model.roles import Role, Roles
 from jaxmle.model.row_links import RowLinks, row_links
 from jaxmle.model.samples import Member
 from jaxmle.model.terms import Term
-from jaxmle.model.tracing import TracedModel
+from jaxmle.model.tracing import Form, TracedModel
 from jaxmle.model.units import Units
 from jaxmle.model.weighting import describe, position_of
 
@@ -47,7 +48,30 @@ class Structure:
     @functools.cached_property
     def units(self) -> Units:
         """The samples and their independent units."""
+        if joint := self._traced.joint:
+            # The densities of latent variables hold no observations.
+            terms = tuple(term for term in joint.terms if not self.is_prior(term))
+            return Structure(dataclasses.replace(joint, terms=terms), ()).units
         return Units(self._traced, self._roles)
+
+    def is_prior(self, term: Term) -> bool:
+        """Whether a term of the joint model is a density of latent variables, and not of data."""
+        assert self._traced.joint is not None
+        program, slots = self._traced.joint.program, self._traced.slots
+        reached = program.upstream([term.rows if term.value is None else term.value])
+        read = [i for i, variable in enumerate(program.inputs) if variable in reached]
+        has_data = any(
+            i >= self._traced.parameter_count and program.shape(program.inputs[i]) for i in read
+        )
+        return not has_data and any(slots[i].form == Form.LATENT for i in read if i < len(slots))
+
+    def refuse_latent(self, need: str, otherwise: str = "") -> None:
+        """Refuse a marginal likelihood, for a question that needs the density of each row."""
+        if self._traced.joint:
+            raise CannotReplace(
+                f"{need} cannot be used with `latent`: it needs a density for each row, and rows "
+                f"that share a latent variable have only one together.{otherwise}"
+            )
 
     @functools.cached_property
     def _roles(self) -> Roles:
@@ -111,15 +135,15 @@ class Structure:
 
     def is_constraint(self, term: Term) -> bool:
         """Whether a term is outside knowledge of some parameters, and not a sample."""
-        return self.units.role(term) is Role.CONSTRAINT
+        return not self._traced.joint and self.units.role(term) is Role.CONSTRAINT
 
     def has_rows(self, term: Term) -> bool:
         """Whether a term has a log-density for each row of a sample."""
-        return self.units.role(term) is Role.ROWS
+        return not self._traced.joint and self.units.role(term) is Role.ROWS
 
     def is_unknown(self, term: Term) -> bool:
         """Whether it is neither declared nor proven if a term is a sample or a constraint."""
-        return self.units.role(term) is Role.UNKNOWN
+        return bool(self._traced.joint) or self.units.role(term) is Role.UNKNOWN
 
     def row_links(self, member: Member) -> RowLinks:
         """What the traced program shows of a row's dependence on other rows of the data."""
@@ -163,6 +187,7 @@ class Structure:
         Raises:
             CannotReplace: With the cause, and what to write instead.
         """
+        self.refuse_latent(need)
         for term in self.terms:
             if term.family is None and term.observations:
                 raise CannotReplace(

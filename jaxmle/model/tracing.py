@@ -34,6 +34,7 @@ class Form(enum.IntEnum):
     FLOAT = 0
     NATIVE = 1  # as indices or a mask
     STATIC = 2  # one number, as a Python value: a length or a loop count
+    LATENT = 3  # as floats that are integrated out
 
 
 class Slot(NamedTuple):
@@ -60,6 +61,9 @@ class TracedModel:
     parameters: tuple[tuple[str, PyTreeDef], ...]
     data: tuple[tuple[str, PyTreeDef], ...]
     code: Hashable = dataclasses.field(compare=False)  # of the user's function
+    # For a marginal likelihood: the model that it integrates, and about how often it evaluates it.
+    joint: "TracedModel | None" = dataclasses.field(default=None, compare=False)
+    repeats: int = dataclasses.field(default=1, compare=False)
 
     @property
     def parameter_count(self) -> int:

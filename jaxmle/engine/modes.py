@@ -1,0 +1,138 @@
+"""The modes of the latent variables of a solved problem, and their errors."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmle.engine import evaluate, precision
+from jaxmle.engine.problem import Problem
+from jaxmle.latent import factorisation
+from jaxmle.latent.integral import Mode
+from jaxmle.latent.marginal import MarginalModel, Method
+from jaxmle.model.parameters import Layout
+from jaxmle.objective.objective import Objective
+from jaxmle.solver.arrays import Numeric, Tree, lenient_promotion
+from jaxmle.solver.solution import Solution
+
+BySlot = tuple[Numeric | None, ...]  # an array for each parameter array, or None
+
+
+def method_of(problem: Problem) -> Method:
+    """How a problem with latent variables integrates over them."""
+    traced = problem.likelihood.traced
+    assert isinstance(traced, MarginalModel)
+    return traced.method
+
+
+def inputs_at(layout: Layout, inputs: Sequence[Numeric], x: Numeric) -> list[Numeric]:
+    """A problem's inputs, with the free parameters at `x`."""
+    count = len(layout.slots)
+    return [*layout.unpack(x, inputs[:count]), *inputs[count:]]
+
+
+def inputs_of(objective: Objective, x: Array) -> list[Numeric]:
+    """`inputs_at`, inside a compiled function of an objective."""
+    variables = objective.likelihood.program.inputs
+    return list(map(objective.evaluate(x, variables).__getitem__, variables))
+
+
+def compiled(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """A function of a method and of its inputs, compiled once for any number of nodes.
+
+    It is compiled again for each value of its keyword `static`, if it has one.
+    """
+    names = [name for name in inspect.signature(function).parameters if name == "static"]
+    program = jax.jit(lenient_promotion()(function), static_argnums=0, static_argnames=names)
+
+    @functools.wraps(function)
+    def call(method: Method, inputs: Sequence[Numeric], *arrays: Tree, **static: object) -> Tree:
+        inputs = inputs[: method.input_count]
+        return program(method._replace(nodes=1), inputs, *arrays, **static)
+
+    return call
+
+
+@compiled
+def peak(method: Method, inputs: Sequence[Numeric]) -> Mode:
+    """The mode, without derivatives."""
+    return method.mode(method.integrand(inputs))
+
+
+def find_modes(problem: Problem, solution: Solution) -> tuple[BySlot, BySlot]:
+    """The modes, and errors that include the uncertainty of the parameters."""
+    method, layout = method_of(problem), problem.layout
+    if problem.fits is not None:
+        found = evaluate.call_each(problem, _OfFit(method), solution.x, solution.covariance)
+    else:
+        with precision.scope(problem.settings.dtype):
+            inputs = inputs_at(layout, problem.inputs, solution.x)
+            found = _with_errors(method, layout, inputs, solution.x, solution.covariance)
+        found = found if precision.under_transform() else jax.tree.map(np.asarray, found)
+    variables = method.model.joint.program.inputs[: len(layout.slots)]
+    modes, errors = (tuple(map(part.get, variables)) for part in found)
+    return modes, errors
+
+
+def uncertainty(
+    problem: Problem, x: np.ndarray, slopes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For functions with these slopes in the latent variables: the slopes in the parameters that
+    they get from the modes, and their own times the conditional covariance.
+    """
+    method, layout = method_of(problem), problem.layout
+    with precision.scope(problem.settings.dtype):
+        inputs = inputs_at(layout, problem.inputs, x)
+        found = _projected(method, inputs, peak(method, inputs), x, slopes, static=layout)
+    return np.asarray(found[0]), np.asarray(found[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfFit:
+    method: Method
+
+    def __call__(self, objective: Objective, x: Array, covariance: Array) -> Tree:
+        layout = objective.likelihood.layout
+        return _with_errors(self.method, layout, inputs_of(objective, x), x, covariance)
+
+
+def _with_errors(
+    method: Method, layout: Layout, inputs: Sequence[Numeric], x: Numeric, covariance: Numeric
+) -> Tree:
+    return _modes(method, inputs, peak(method, inputs), x, covariance, static=layout)
+
+
+def _moving(
+    method: Method, inputs: Sequence[Numeric], mode: Mode, x: Array, layout: Layout
+) -> Array:
+    """The derivatives of the modes by the parameters."""
+    return jax.jacfwd(lambda x: method.integrand(inputs_at(layout, inputs, x)).following(mode))(x)
+
+
+@compiled
+def _modes(
+    method: Method,
+    inputs: Sequence[Numeric],
+    mode: Mode,
+    x: Array,
+    covariance: Array,
+    static: Layout,
+) -> Tree:
+    integrand, slopes = method.integrand(inputs), _moving(method, inputs, mode, x, static)
+    variances = integrand.variances(mode) + (slopes @ covariance * slopes).sum(axis=1)
+    found = integrand.following(mode), jnp.sqrt(variances)
+    return [integrand.joint.unpack(array + mode.penalty) for array in found]
+
+
+@compiled
+def _projected(
+    method: Method, inputs: Sequence[Numeric], mode: Mode, x: Array, slopes: Array, static: Layout
+) -> tuple[Array, Array]:
+    schedule = method.split(inputs)[1].pattern.schedule
+    solve = functools.partial(factorisation.solve, schedule, mode.factor)
+    return slopes @ _moving(method, inputs, mode, x, static), jax.vmap(solve)(slopes)
