@@ -13,6 +13,11 @@ from jaxmle import storage
 from jaxmle.engine import placement, precision
 from jaxmle.engine.coupling import require_own_rows, require_repeatable
 from jaxmle.engine.latent_inputs import check_nodes, read_names
+from jaxmle.engine.latent_solve import with_nodes
+from jaxmle.engine.modes import method_of
+from jaxmle.engine.shared import check_settings, parts_of, solve_shared
+from jaxmle.model.hierarchy import maximised_effects
+from jaxmle.warning import warn
 from jaxmle.engine.log_likelihood import pure_log_likelihood
 from jaxmle.engine.problem import Problem, Settings
 from jaxmle.engine.ragged import Ragged, build_source
@@ -98,7 +103,12 @@ def fit(
     adds = bool(names) and nodes is None and not precision.under_transform()
     settings = settings._replace(latent=names, nodes=1 if adds else nodes, adds_nodes=adds)
     data = with_factors(data, weights, frequencies, clusters)
-    return tested(solved(_source(settings, data, start, fixed, bounds)))
+    source = _source(settings, data, start, fixed, bounds)
+    _warn_of_effects(source, scaled=False)
+    result = tested(solved(source))
+    if result.ok is False:
+        _warn_of_effects(source, scaled=True)
+    return result
 
 
 def fit_batch(
@@ -117,6 +127,7 @@ def fit_batch(
     devices: DeviceChoice | None = None,
     dtype: DTypeLike | None = None,
     progress: bool | None = None,
+    shared: Sequence[str] | None = None,
 ) -> Fit:
     """Fit one model many times. Entries marked with `jm.each` differ per fit.
 
@@ -126,6 +137,8 @@ def fit_batch(
         devices: Devices to spread the fits over.
         dtype: "float64" (the default) or "float32".
         progress: Whether to show a progress bar. By default one appears on long work.
+        shared: Entries of `start` that are common to all fits. The result's `shared` is a `Fit` of
+            them, and each fit's errors include their uncertainty.
 
     Returns:
         One `Fit` whose fields have a leading axis. Each fit has its own `status`, and none warns.
@@ -141,7 +154,16 @@ def fit_batch(
     settings = _settings(model, covariance, optimizer, max_steps, devices, dtype)
     settings = settings._replace(batch=True, progress=progress)
     data = with_factors(data, weights, frequencies, clusters)
-    return solved(_source(settings, data, start, fixed, bounds))
+    names = read_names(shared, "shared", list(mapping(start, "start")))
+    if not names:
+        return solved(_source(settings, data, start, fixed, bounds))
+    own = [parts_of(names, given) for given in (start, fixed, bounds)]
+    check_settings(settings, own)
+    record, problem = solve_shared(_source(settings, data, start, fixed, bounds), names, *own)
+    result = Fit(record, _shared_source=problem)
+    if not result.shared.ok:
+        warn(f"The shared parameters are {result.shared.status}: {result.shared.message}")
+    return result
 
 
 def log_likelihood(model: Model, data: Any) -> Callable[[Mapping[str, Any]], jax.Array]:
@@ -203,7 +225,8 @@ def likelihood_ratio(
     for role, one in (("null", null), ("alternative", alternative)):
         # With a signal held at zero, its position has no effect; the test allows for that.
         _require_ok(one, f"The {role}", idle_allowed=one is null and _only_idle(null))
-    small, large = ((one._single("likelihood_ratio"), one._record) for one in (null, alternative))
+    pair = _with_same_nodes([null, alternative])
+    small, large = ((one._single("likelihood_ratio"), one._record) for one in pair)
     return ratio.likelihood_ratio(small, large, toys, seed, simulate)
 
 
@@ -260,6 +283,33 @@ def load(path: str | os.PathLike[str]) -> Fit:
         ```
     """
     return Fit(storage.load(path))
+
+
+def _with_same_nodes(fits: list[Fit]) -> list[Fit]:
+    """Two integrals over the same latent variables are compared by one rule, the finer."""
+    problems = [one._single("likelihood_ratio") for one in fits]
+    if not all(problem.settings.latent for problem in problems):
+        return fits
+    nodes = max(one._record.nodes for one in fits)
+    if len({method_of(problem).block for problem in problems}) > 1:
+        return fits
+    return [
+        one
+        if one._record.nodes == nodes
+        else solved(with_nodes(problem, one._record.x, nodes), True)
+        for one, problem in zip(fits, problems, strict=True)
+    ]
+
+
+def _warn_of_effects(source: Problem | Ragged, scaled: bool) -> None:
+    assert isinstance(source, Problem)
+    if found := maximised_effects(source.likelihood, scaled):
+        effects, spread = found
+        warn(
+            f"{effects!r} has a density of its own whose spread, {spread!r}, is fitted too. "
+            "Maximising over such random effects biases that spread, however many there are. "
+            f"Integrate them out with latent=[{effects!r}]."
+        )
 
 
 def _only_idle(null: Fit) -> bool:

@@ -8,6 +8,7 @@ import shutil
 import uuid
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,7 +22,7 @@ from jaxmle.model.parameters import Layout
 from jaxmle.model.tracing import Form, Slot
 from jaxmle.solver.solution import Solution
 
-FORMAT, VERSION = "jaxmle fit", 1
+FORMAT, VERSION = "jaxmle fit", 2
 
 
 def save(record: Record, path: str | os.PathLike[str]) -> None:
@@ -47,7 +48,7 @@ def save(record: Record, path: str | os.PathLike[str]) -> None:
 
 
 def write(record: Record, file: BinaryIO) -> None:
-    layout, arrays = record.layout, dict[str, Any]()
+    arrays = dict[str, Any]()
 
     def encoded(node: Any) -> Any:
         """A tree as JSON, with its arrays set aside."""
@@ -67,9 +68,18 @@ def write(record: Record, file: BinaryIO) -> None:
         arrays[f"array{len(arrays)}"] = np.asarray(node)
         return {"array": len(arrays) - 1}
 
-    header = {
-        "format": FORMAT,
-        "version": VERSION,
+    header = {"format": FORMAT, "version": VERSION} | _header(record, encoded)
+    np.savez(
+        file,
+        allow_pickle=False,
+        header=np.frombuffer(json.dumps(header).encode(), np.uint8),
+        **arrays,
+    )
+
+
+def _header(record: Record, encoded: Callable[[Any], Any]) -> dict[str, Any]:
+    layout = record.layout
+    return {
         "parameters": [
             [name, encoded(_skeleton(structure))] for name, structure in layout.structures
         ],
@@ -89,13 +99,12 @@ def write(record: Record, file: BinaryIO) -> None:
         "bias": encoded(record.bias),
         "units": encoded(record.units),
         "unit_name": record.unit_name,
+        # Version 1 ends here.
+        "latent_errors": encoded(record.latent_errors),
+        "nodes": record.nodes,
+        "shared_names": record.shared_names,
+        "shared": record.shared and _header(record.shared, encoded),
     }
-    np.savez(
-        file,
-        allow_pickle=False,
-        header=np.frombuffer(json.dumps(header).encode(), np.uint8),
-        **arrays,
-    )
 
 
 def _skeleton(structure: Any) -> Any:
@@ -203,4 +212,8 @@ def _decoded(header: dict[str, Any], array: Any) -> Record:
         notes=tuple(header["notes"]),
         factors=decoded(header["factors"]),
         maxima=tuple(maxima),
+        latent_errors=decoded(header.get("latent_errors")) or (),
+        nodes=header.get("nodes", 1),
+        shared_names=tuple(header.get("shared_names", ())),
+        shared=_decoded(header["shared"], array) if header.get("shared") else None,
     )

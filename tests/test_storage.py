@@ -95,7 +95,7 @@ def test_bad_files(ccn_fit, tmp_path):
         path.write_bytes(contents)
         with pytest.raises(ValueError, match="not a saved fit"):
             jm.load(path)
-    header = json.loads(arrays["header"].tobytes()) | {"version": 2}
+    header = json.loads(arrays["header"].tobytes()) | {"version": 3}
     np.savez(
         tmp_path / "new.npz",
         **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)},

@@ -1,7 +1,7 @@
 """New problems made from one that is already built: with changed terms, or on simulated data."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxmle.engine.problem import Problem
 from jaxmle.engine.ragged import build_source
 from jaxmle.engine.record import Record
 from jaxmle.model import binding
-from jaxmle.model.binding import FACTORS, Signature
+from jaxmle.model.binding import FACTORS, Model, Signature
 from jaxmle.model.terms import Observed, constraint
 from jaxmle.solver.arrays import Numeric, lenient_promotion
 
@@ -47,17 +47,26 @@ def derive_problem(
         # What proved a term to be a constraint may not survive the change.
         return {name: constraint(t) if name in constraints else t for name, t in terms.items()}
 
-    signature = Signature(model)
-    kind = inspect.Parameter.KEYWORD_ONLY
-    signature.named = dict.fromkeys(names, inspect.Parameter("argument", kind))
+    signature = signature_with(model, names)
     with precision.scope(problem.settings.dtype):
         changed = arguments_of(problem, x)
         changed.settings = problem.settings._replace(model=signature, optimizer=None, **settings)
+        # What is replayed is already integrated, so the starts of latent variables are just held.
+        for slot in (slot for slot in traced.slots if slot.name in problem.settings.latent):
+            changed.held[slot.label] = np.ones(slot.shape, bool)
+        changed.settings = changed.settings._replace(latent=())
         changed.data |= {name: binding.column(name, value) for name, value in data.items()}
         changed.parameters |= {
             name: binding.parameter(name, value, "start") for name, value in parameters.items()
         }
         return assemble(changed, problem.bounds, None)
+
+
+def signature_with(model: Model, names: Sequence[str]) -> Signature:
+    """The signature of a function of `**arguments`, which takes these first and in this order."""
+    signature, kind = Signature(model), inspect.Parameter.KEYWORD_ONLY
+    signature.named = dict.fromkeys(names, inspect.Parameter("argument", kind))
+    return signature
 
 
 def batches_with(problem: Problem, x: np.ndarray, data: Mapping[str, Any]) -> list[Problem]:

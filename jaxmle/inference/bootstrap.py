@@ -37,6 +37,7 @@ def resampled_problems(
     problem: Problem, solution: Solution, count: int, seed: int
 ) -> Iterator[Problem]:
     """Batches of `count` resamples in all, each started at the fitted values."""
+    problem.likelihood.structure.refuse_latent("bootstrap()", " Use toys().")
     groups, rng = chunks(problem, count, seed), np.random.default_rng(seed)
     units, best = problem.likelihood.structure.units, np.asarray(solution.x)
     units.require_known("The bootstrap")

@@ -8,19 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from jaxmle.display.rounding import with_error
 from jaxmle.engine import precision
+from jaxmle.engine.modes import uncertainty
+from jaxmle.engine.problem import Problem
 from jaxmle.engine.record import Record
 from jaxmle.ir import derivatives
 from jaxmle.model.binding import Signature
 from jaxmle.model.parameters import Layout
-from jaxmle.model.tracing import explained
+from jaxmle.model.tracing import Form, explained
 from jaxmle.solver.arrays import Numeric, array_module
 
 Function = Callable[..., ArrayLike]  # of some parameters, which are passed by name
 MOST_PRINTED = 12  # elements that are shown each with its error
+MOST_SLOPES = 20_000_000  # of a function of latent variables
 
 
 @jax.tree_util.register_dataclass
@@ -51,9 +55,24 @@ class Derived:
         return ", ".join(with_error(*pair) for pair in pairs)
 
 
-def bound_by_name(function: Function, layout: Layout) -> Callable[[Mapping[str, Numeric]], Array]:
+def latent_in(function: Function, layout: Layout) -> list[str]:
+    """The latent variables that a function names."""
+    latent = {slot.name for slot in layout.slots if slot.form == Form.LATENT}
+    return [name for name in Signature(function, "function").named if name in latent]
+
+
+def bound_by_name(
+    function: Function, layout: Layout, with_latent: bool = False
+) -> Callable[[Mapping[str, Numeric]], Array]:
     """The function, taking all parameters in one mapping and picking those that it names."""
-    names = [name for name, _ in layout.structures]
+    if not with_latent and (latent := latent_in(function, layout)):
+        raise ValueError(
+            f"The function reads the latent {latent[0]!r}, which has no profile likelihood. Its "
+            "error comes from propagate(), for a single fit that has its model and data, outside "
+            "jit, vmap and grad."
+        )
+    hidden = {slot.name for slot in layout.slots if slot.form == Form.LATENT and not with_latent}
+    names = [name for name, _ in layout.structures if name not in hidden]
     signature = Signature(function, "function")
     signature.require(names, "the fit's parameters")
 
@@ -93,9 +112,46 @@ def linearise(record: Record, function: Function) -> tuple[Numeric, Numeric]:
     return np.asarray(value)[()], np.asarray(slopes)
 
 
-def propagate(record: Record, function: Function) -> Derived:
-    """See `Fit.propagate`."""
-    value, slopes = linearise(record, function)
+def propagate(record: Record, function: Function, problem: Problem | None = None) -> Derived:
+    """See `Fit.propagate`. A function of latent variables needs the `problem` of a single fit."""
+    if (
+        problem is not None
+        and latent_in(function, record.layout)
+        and not precision.under_transform()
+    ):
+        return _with_latent(record, function, problem)
+    return _to_first_order(record, *linearise(record, function))
+
+
+def _with_latent(record: Record, function: Function, problem: Problem) -> Derived:
+    """The modes follow the parameters, and the latent variables scatter about the modes."""
+    layout, call = record.layout, bound_by_name(function, record.layout, with_latent=True)
+    places = [i for i, slot in enumerate(layout.slots) if slot.form == Form.LATENT]
+    with precision.scope(record.x.dtype):
+        point, unravel = ravel_pytree((record.x, [record.fixed[i] for i in places]))
+
+        def at(point: Array) -> Array:
+            x, arrays = unravel(point)
+            latent = dict(zip(places, arrays, strict=True))
+            return call(layout.tree(x, [latent.get(i, a) for i, a in enumerate(record.fixed)]))
+
+        value = np.asarray(at(point))
+        if value.size * point.size > MOST_SLOPES:
+            raise ValueError(
+                f"The function has {value.size:,} results, each with {point.size:,} slopes, and "
+                f"the limit is {MOST_SLOPES:,} in all. Propagate a few at a time."
+            )
+        both = np.asarray(jax.jacrev(at)(point)).reshape(value.size, point.size)
+    direct, own = both[:, : layout.size], both[:, layout.size :]
+    through_modes, spread = uncertainty(problem, record.x, own)
+    found = _to_first_order(record, value[()], direct + through_modes)
+    error = np.sqrt(found.error**2 + (own * spread).sum(axis=1).reshape(value.shape))
+    return Derived(
+        found.value, error, np.hstack([found._slopes, own]), np.hstack([found._spread, spread])
+    )
+
+
+def _to_first_order(record: Record, value: Numeric, slopes: Numeric) -> Derived:
     with precision.scope(precision_of(record)):
         xp, covariance = array_module(slopes), record.covariance()
         # A parameter without an error spoils only what depends on it.

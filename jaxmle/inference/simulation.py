@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from jaxmle.distributions.discrete import draw_poisson
 from jaxmle.engine import evaluate, precision
 from jaxmle.engine.derive import Terms, batches_with, derive_problem
+from jaxmle.engine.latent_toys import latent_toys
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.solve import solve_from
 from jaxmle.inference.profiler import has_height
@@ -58,7 +59,8 @@ def chunks(problem: Problem, count: int, seed: int) -> list[np.ndarray]:
     """Rows (seed, number) for each of `count` samples, in groups that fit in memory."""
     check_request(count, seed)
     seeds = np.column_stack([np.full(int(count), seed), np.arange(int(count))]).astype(np.uint32)
-    size = sum(map(problem.likelihood.structure.size_of_values, problem.likelihood.terms))
+    likelihood = problem.likelihood.joint or problem.likelihood
+    size = sum(map(likelihood.structure.size_of_values, likelihood.terms))
     return np.array_split(seeds, min(math.ceil(int(count) * size / MOST_ELEMENTS), int(count)))
 
 
@@ -80,6 +82,13 @@ def toys_at(problem: Problem, truth: np.ndarray, seeds: np.ndarray) -> Problem:
 
     In a batch, toy i takes the place of the data of fit i.
     """
+    if problem.settings.latent:
+        try:
+            return latent_toys(
+                problem, truth, np.asarray(jax.random.key_data(jax.vmap(_key)(seeds)))
+            )
+        except ValueError as error:
+            raise CannotSimulate(str(error)) from None
     try:
         problem.likelihood.structure.require_replaceable("Simulation")
     except CannotReplace as error:

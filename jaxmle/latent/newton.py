@@ -35,6 +35,7 @@ def maximise(
     start: Array,
     spread: Callable[[Array], Array],
     project: Callable[[Array], Array] = lambda point: point,
+    to_rounding: bool = True,
 ) -> tuple[Array, Trial, Array]:
     """The highest point, the trial there, and for each block whether it converged.
 
@@ -43,8 +44,11 @@ def maximise(
         start: Where to begin.
         spread: From a value for each block to one for each variable.
         project: Onto the bounds, if there are any.
+        to_rounding: False if the caller allows for the last step itself, so that half the digits
+            of the point are enough.
     """
     eps = float(jnp.finfo(start.dtype).eps)
+    enough = eps ** (1.3 if to_rounding else 0.65)
 
     def advance(state: _State) -> _State:
         best, first = state.best, state.steps == 0
@@ -55,7 +59,7 @@ def maximise(
         near = (best.decrements < eps**0.3) & (trial.heights > best.heights - eps**0.15)
         accept = first | (finite & (near | (trial.heights >= best.heights)))
         # One more step after a small one squares the error, to the level of rounding.
-        small = (trial.decrements < eps**1.3) | (~first & (best.decrements < eps**0.65))
+        small = (trial.decrements < enough) | (~first & (best.decrements < eps**0.65))
         lengths = jnp.where(accept, jnp.minimum(state.lengths / SHRINKAGE, 1), state.lengths)
         # The last trial is made at the best point, to give the `extra` that belongs to it.
         lengths = jnp.where(accept, lengths, SHRINKAGE * lengths) * (state.steps < MOST_STEPS - 2)
