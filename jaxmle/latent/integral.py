@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmle.ir.common import without_repeats
 from jaxmle.ir.program import Values
 from jaxmle.latent import factorisation, newton
 from jaxmle.latent.factorisation import Factor, take
@@ -61,6 +62,7 @@ class Integrand(NamedTuple):
         still = self._replace(values=lax.stop_gradient(self.values))
         pattern, slope = self.pattern, jax.grad(still.value)
 
+        @without_repeats
         def evaluate(u: Array) -> newton.Trial:
             factor = factorisation.factorise(pattern.schedule, still.curvature(u))
             gradient = slope(u)
@@ -89,7 +91,8 @@ class Integrand(NamedTuple):
         def solve_linear(linear: Callable[[Array], Array], right: Array) -> Array:
             return lax.custom_linear_solve(linear, right, inverse, symmetric=True)
 
-        return lax.custom_root(jax.grad(self.value), mode.u, lambda _, u: u, solve_linear)
+        slope = without_repeats(jax.grad(self.value))
+        return lax.custom_root(slope, mode.u, lambda _, u: u, solve_linear)
 
     def log_integral(self, mode: Mode, rule: np.ndarray | None) -> Array:
         """By a rule of quadrature, or with none by Laplace's method."""

@@ -153,7 +153,7 @@ class Method(NamedTuple):
             values = others | dict(zip(self.model.outer, outer, strict=True))
             return Integrand(self.model.joint, pattern, values).log_integral(mode, rule)
 
-        return staged(jax.jit(log_integral), range(len(outer)))(*arrays)
+        return staged(log_integral, range(len(outer)))(*arrays)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ from jax import Array
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from jaxmle.ir.common import without_repeats
 from jaxmle.ir.program import Values
 from jaxmle.latent import dependence
 from jaxmle.latent.dependence import MOST_DENSE, Dependence, Reads
@@ -100,11 +101,12 @@ def find_pattern(joint: Joint, known: Values, example: Values) -> tuple[Pattern,
 def curvature(joint: Joint, pattern: Pattern, values: Values, u: Array) -> Array:
     """Minus the Hessian in the latent variables, stored as the schedule says."""
 
+    @without_repeats
     def bends(one: Array, other: Array) -> list[Array]:
         def slopes(u: Array) -> list[Array]:
             return jax.jvp(functools.partial(joint.shares, values), (u,), (one,))[1]
 
-        return jax.jvp(slopes, (u,), (other,))[1]
+        return jax.jvp(without_repeats(slopes), (u,), (other,))[1]
 
     matrix, seeds = jnp.zeros(pattern.schedule.size, u.dtype), pattern.colours.astype(u.dtype)
     if len(seeds) == 1:

@@ -13,6 +13,9 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
+from jaxmle.ir.common import without_repeats
+from jaxmle.solver.arrays import Tree
+
 Function = Callable[..., Array]
 
 
@@ -25,7 +28,10 @@ def staged(function: Function, parameters: Collection[int]) -> Function:
             as it usually does.
     """
 
+    function = _once(function)
+
     def first(moving: list[int], *arrays: Array) -> tuple[Array, Array]:
+        @_once
         def expansion(*arrays: Array) -> Array:
             value, gradient = jax.value_and_grad(_of(function, moving, arrays))(
                 _flat(arrays, moving)
@@ -36,6 +42,11 @@ def staged(function: Function, parameters: Collection[int]) -> Function:
         return both[0], both[1:]
 
     return _with_rule(function, parameters, first)
+
+
+def _once(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Traced once, and with nothing computed twice."""
+    return jax.jit(without_repeats(function))
 
 
 def _with_rule(
@@ -55,7 +66,7 @@ def _with_rule(
 
 
 def _jacobian(function: Function, moving: list[int], *arrays: Array) -> tuple[Array, Array]:
-    @jax.jit
+    @_once
     def both(*arrays: Array) -> tuple[Array, Array]:
         of, x = _of(function, moving, arrays), _flat(arrays, moving)
         units = jnp.eye(len(x), dtype=x.dtype)
