@@ -14,19 +14,19 @@ from jaxmle.engine import placement, precision
 from jaxmle.engine.coupling import require_own_rows, require_repeatable
 from jaxmle.engine.latent_inputs import check_nodes, read_names
 from jaxmle.engine.latent_solve import with_nodes
-from jaxmle.engine.modes import method_of
-from jaxmle.engine.shared import check_settings, parts_of, solve_shared
-from jaxmle.model.hierarchy import maximised_effects
-from jaxmle.warning import warn
 from jaxmle.engine.log_likelihood import pure_log_likelihood
+from jaxmle.engine.modes import method_of
 from jaxmle.engine.problem import Problem, Settings
 from jaxmle.engine.ragged import Ragged, build_source
+from jaxmle.engine.shared import check_settings, parts_of, solve_shared
 from jaxmle.inference import comparison, ratio
 from jaxmle.inference.simulation import Simulate
 from jaxmle.model.binding import FREQUENCIES, Model, Signature, mapping, with_factors
 from jaxmle.model.data import Each, column_names
+from jaxmle.model.hierarchy import maximised_effects
 from jaxmle.result import Fit, solved, tested
 from jaxmle.solver.status import Status
+from jaxmle.warning import warn
 
 if TYPE_CHECKING:
     import optax

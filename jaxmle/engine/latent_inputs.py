@@ -52,8 +52,8 @@ def check_arguments(arguments: Arguments, bounds: BoundsByLabel) -> None:
         )
     if arguments.settings.covariance != "hessian":
         raise ValueError(
-            f"`latent` cannot be used with covariance={arguments.settings.covariance!r}; its errors "
-            "are from the observed information of the marginal likelihood."
+            f"`latent` cannot be used with covariance={arguments.settings.covariance!r}; its "
+            "errors are from the observed information of the marginal likelihood."
         )
     for slot in (slot for slot in arguments.slots() if slot.name in arguments.settings.latent):
         if np.any(arguments.held.get(slot.label, False)):
@@ -70,7 +70,7 @@ def check_arguments(arguments: Arguments, bounds: BoundsByLabel) -> None:
 def integrate(
     arguments: Arguments, joint: TracedModel, constants: Sequence[Numeric], bounds: BoundsByLabel
 ) -> tuple[MarginalModel, list[Numeric], BoundsByLabel]:
-    """The marginal likelihood, the inputs that follow its slots, and the bounds with the spreads'."""
+    """The marginal likelihood, the inputs after its slots, and bounds that include spreads."""
     settings, entries = arguments.settings, arguments.entries()
     given = [(entry.value, entry.per_fit) for entry in entries] + [(c, False) for c in constants]
     known = [not per_fit and not isinstance(value, jax.core.Tracer) for value, per_fit in given]

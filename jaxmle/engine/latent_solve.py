@@ -1,4 +1,4 @@
-"""Solve a problem with latent variables, and make its integral as accurate as the estimates need."""
+"""Solve a problem with latent variables, with as accurate an integral as the estimates need."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from jaxmle.engine.build import update_problem
 from jaxmle.engine.modes import compiled, inputs_at, method_of, peak
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.solve import solve
-from jaxmle.latent import quadrature
+from jaxmle.latent import quadrature, spreads
 from jaxmle.latent.integral import Mode
 from jaxmle.latent.marginal import Method
 from jaxmle.model import checks
@@ -37,7 +37,7 @@ class Integrated(NamedTuple):
 
 
 def solve_latent(problem: Problem, warm: bool) -> Integrated:
-    """Add nodes until the estimates stop moving, or where that cannot be, judge Laplace's method."""
+    """Add nodes until the estimates stop moving, or else judge Laplace's method."""
     if problem.fits is not None or precision.under_transform():
         return Integrated(problem, solve(problem, warm))
     try:
@@ -136,7 +136,7 @@ def _has_stale_floor(problem: Problem, x: np.ndarray) -> bool:
     method = method_of(problem)
     inputs, (pattern, floors) = method.split(inputs_at(problem.layout, problem.inputs, x))
     near = [
-        (inputs[i] < 100 * floor) & (floor > 0)
+        (inputs[i] < spreads.REACH * floor) & (floor > 0)
         for i, floor in zip(method.model.small, floors, strict=True)
     ]
     if not any(map(np.any, near)):
@@ -183,9 +183,10 @@ def _explain_start(problem: Problem) -> None:
     if not all(np.isfinite(term).all() for term in rows):
         whole = Likelihood(joint, problem.layout.free)
         raise checks.explain_start(whole, method.split(inputs)[0], rows) from None
+    names = ", ".join(problem.settings.latent)
     raise ValueError(
-        f"At the start, the model has no smooth peak in the latent {', '.join(problem.settings.latent)}"
-        ", so it cannot be integrated over them. Each element needs a density, such as "
+        f"At the start, the model has no smooth peak in its latent variables ({names}), so it "
+        "cannot be integrated over them. Each element needs a density, such as "
         "jm.observe(u, Normal(0, sd)), or data that determine it, and W needs second derivatives "
         "in them. If it has those, choose a nearer `start`."
     ) from None

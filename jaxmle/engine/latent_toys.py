@@ -22,7 +22,7 @@ _recipe = functools.lru_cache(maxsize=CACHED_MODELS)(drawing.find_recipe)
 
 
 def latent_toys(problem: Problem, truth: np.ndarray, keys: np.ndarray) -> Problem:
-    """A toy for each row of key data, with new latent values. `truth` is one point, or one for each."""
+    """A toy with new latent values for each key. `truth` is one point, or one for each."""
     method = method_of(problem)
     recipe = _recipe(method.model, problem.likelihood.structure)
     first = problem if problem.fits is None else problem.take(0)

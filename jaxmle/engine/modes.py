@@ -17,8 +17,9 @@ from jaxmle.latent.integral import Mode
 from jaxmle.latent.marginal import MarginalModel, Method
 from jaxmle.model.parameters import Layout
 from jaxmle.objective.objective import Objective
-from jaxmle.solver.arrays import Numeric, Tree, lenient_promotion
+from jaxmle.solver.arrays import Numeric, Tree, array_module, lenient_promotion, pairs
 from jaxmle.solver.solution import Solution
+from jaxmle.solver.status import Status
 
 BySlot = tuple[Numeric | None, ...]  # an array for each parameter array, or None
 
@@ -62,6 +63,23 @@ def compiled(function: Callable[..., Tree]) -> Callable[..., Tree]:
 def peak(method: Method, inputs: Sequence[Numeric]) -> Mode:
     """The mode, without derivatives."""
     return method.mode(method.integrand(inputs))
+
+
+def with_spreads_held(problem: Problem, solution: Solution) -> Solution:
+    """A spread that ends at zero is on its bound, although W is level there and does not push."""
+    method, layout = method_of(problem), problem.layout
+    floors = dict(zip(method.model.small, method.split(problem.inputs)[1].floors, strict=True))
+    arrays = [floors.get(i, np.zeros(slot.shape)) for i, slot in enumerate(layout.slots)]
+    floor, xp = layout.pack(arrays, solution.x.dtype), array_module(*solution, problem.lower)
+    with precision.scope(problem.settings.dtype):
+        held = (solution.x < floor) & (floor > 0) & (problem.lower == 0) & solution.ok[..., None]
+        status = xp.where(held.any(axis=-1), Status.AT_BOUND.value, solution.status)
+        return solution._replace(
+            x=xp.where(held, 0, solution.x),
+            status=status.astype(np.int32),
+            held=solution.held | held,
+            covariance=xp.where(pairs(~held), solution.covariance, 0),
+        )
 
 
 def find_modes(problem: Problem, solution: Solution) -> tuple[BySlot, BySlot]:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxmle.engine import precision
-from jaxmle.engine.modes import find_modes, method_of
+from jaxmle.engine.modes import find_modes, method_of, with_spreads_held
 from jaxmle.engine.problem import Problem
 from jaxmle.model.bounds import BoundsByLabel
 from jaxmle.model.data import Each
@@ -70,6 +70,8 @@ class Record:
     @staticmethod
     def of(problem: Problem, solution: Solution) -> "Record":
         """The record of a solved problem."""
+        if problem.settings.latent:
+            solution = with_spreads_held(problem, solution)
         fixed = problem.fixed
         bounds = problem.bounds
         layout = problem.layout

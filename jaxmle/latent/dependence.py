@@ -86,7 +86,7 @@ class Dependence:
         return None if any(part is None for part in parts) else [_union(parts)]
 
     def _moved(self, op: Op, count: int) -> list[Reads | None] | None:
-        """Apply the operation to the numbers of the elements. Zero is an element that reads none."""
+        """Apply the operation to the numbers of the elements. Zero stands for a constant."""
         indices = [self._value(v) for v in op.inputs[count:]]
         if any(index is None for index in indices):
             return None

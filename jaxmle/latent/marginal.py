@@ -200,6 +200,6 @@ def marginal_model(method: Method) -> MarginalModel:
     )
     return MarginalModel(
         builder.program, method, (Term(None, total, 1),), slots, joint.parameters, joint.data,
-        method, joint, EVALUATIONS + method.nodes ** (method.block or 0), 
+        method, joint, EVALUATIONS + method.nodes ** (method.block or 0),
         method=method, constants=tuple(builder.constants),
     )  # fmt: skip

@@ -21,11 +21,14 @@ Expansion = Callable[[Values, np.ndarray], Sequence[np.ndarray]]
 # The floor is ε to this power, times the spread at which the data weigh as much as it does.
 # The key is the power of the parameter in a variance.
 FLOOR_EXPONENTS = {1: 0.375, 2: 0.25}
+REACH = 100  # floors, beyond which a spread is taken as it is
 
 
 def floored(value: Array, floor: Array) -> Array:
-    """The slope stays above zero, so that the solver can tell whether the bound holds."""
-    return jnp.where((value >= 0) & (value < floor), (value + floor) / 2, value)
+    """The value plus its floor, which fades out smoothly and so leaves the curvature as it is."""
+    near = (value >= 0) & (value < REACH * floor)
+    share = jnp.where(near, value, 0) / jnp.where(near, REACH * floor, 1)
+    return value + jnp.where(near, floor * (1 - share**2) ** 3, 0)
 
 
 def find_floors(
