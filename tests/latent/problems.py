@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy import stats
+from jax.scipy.special import gammaln
 
 import jaxmle as jm
-from jaxmle.distributions import Binomial, MultivariateNormal, NegativeBinomial, Normal, Poisson
+from jaxmle.distributions import Binomial, MultivariateNormal, Normal, Poisson
 
 
 class Case(NamedTuple):
@@ -51,8 +52,9 @@ def penicillin(diameter, plate, sample, b0, sd_plate, sd_sample, sigma, u, v):
 def salamanders(count, site, spp, mined, b0, b, b_mined, zi0, zi_mined, dispersion, sd, u):
     mean = jnp.exp(b0 + jnp.append(0.0, b)[spp] + b_mined * mined + u[site])
     logit = zi0 + zi_mined * mined
-    counted = jax.nn.log_sigmoid(-logit)
-    counted += NegativeBinomial(mean, alpha=1 / dispersion).log_prob(count)
+    counted = jax.nn.log_sigmoid(-logit) + count * jnp.log(mean) + dispersion * jnp.log(dispersion)
+    counted += gammaln(count + dispersion) - gammaln(dispersion) - gammaln(count + 1)
+    counted -= (count + dispersion) * jnp.log(mean + dispersion)
     rows = jnp.where(count == 0, jnp.logaddexp(jax.nn.log_sigmoid(logit), counted), counted)
     return {"y": rows, "u": stats.norm.logpdf(u, 0, sd)}
 

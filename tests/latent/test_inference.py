@@ -11,6 +11,10 @@ from scipy import stats
 
 import jaxmle as jm
 from jaxmle.distributions import Bernoulli, Gamma, NegativeBinomial, Normal, Poisson
+from jaxmle.engine.build import build_problem
+from jaxmle.engine.problem import Settings
+from jaxmle.inference.simulation import toy_problems
+from jaxmle.model.binding import Signature
 
 GROUPS, SIZE = 12, 5
 GROUP = np.arange(GROUPS).repeat(SIZE)
@@ -87,6 +91,21 @@ def test_toys_draw_new_latent_values(fit):
     variance = (values["sd"] ** 2 + values["sigma"] ** 2 / SIZE) / GROUPS
     assert study.variance["mu"] == pytest.approx(variance, rel=0.25)
     assert study.fits.values["u"].shape == (300, GROUPS)
+
+
+def test_toys_of_a_series_have_its_covariance():
+    def series(y, phi, u):
+        return {
+            "y": jm.observe(y, Normal(u, 0.5)),
+            "first": jm.observe(u[0], Normal(0, 1)),
+            "rest": jm.observe(u[1:], Normal(phi * u[:-1], jnp.sqrt(1 - phi**2))),
+        }
+
+    settings = Settings(Signature(series), "hessian", None, np.dtype(float), latent=("u",), nodes=1)
+    problem = build_problem(settings, {"y": np.ones(6)}, {"phi": 0.7, "u": np.zeros(6)}, None, None)
+    (toys,) = toy_problems(problem, problem.start, 20_000, seed=0)
+    expected = 0.7 ** abs(np.arange(6) - np.arange(6)[:, None]) + 0.25 * np.eye(6)
+    assert_allclose(np.cov(toys.inputs[toys.per_fit.index(True)].T), expected, atol=0.05)
 
 
 def test_saving(fit, tmp_path):
