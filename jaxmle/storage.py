@@ -103,6 +103,7 @@ def _header(record: Record, encoded: Callable[[Any], Any]) -> dict[str, Any]:
         "latent_errors": encoded(record.latent_errors),
         "nodes": record.nodes,
         "shared_names": record.shared_names,
+        "maximised_out": record.maximised_out,
         "shared": record.shared and _header(record.shared, encoded),
     }
 
@@ -215,5 +216,6 @@ def _decoded(header: dict[str, Any], array: Any) -> Record:
         latent_errors=decoded(header.get("latent_errors")) or (),
         nodes=header.get("nodes", 1),
         shared_names=tuple(header.get("shared_names", ())),
+        maximised_out=header.get("maximised_out", 0),
         shared=_decoded(header["shared"], array) if header.get("shared") else None,
     )

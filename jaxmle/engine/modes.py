@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxmle.engine import evaluate, precision
 from jaxmle.engine.problem import Problem
+from jaxmle.ir.program import Values
 from jaxmle.latent import factorisation
 from jaxmle.latent.integral import Mode
 from jaxmle.latent.marginal import MarginalModel, Method
@@ -114,14 +115,14 @@ def uncertainty(
 class _OfFit:
     method: Method
 
-    def __call__(self, objective: Objective, x: Array, covariance: Array) -> Tree:
+    def __call__(self, objective: Objective, x: Array, covariance: Array) -> list[Values]:
         layout = objective.likelihood.layout
         return _with_errors(self.method, layout, inputs_of(objective, x), x, covariance)
 
 
 def _with_errors(
     method: Method, layout: Layout, inputs: Sequence[Numeric], x: Numeric, covariance: Numeric
-) -> Tree:
+) -> list[Values]:
     return _modes(method, inputs, peak(method, inputs), x, covariance, static=layout)
 
 
@@ -140,7 +141,7 @@ def _modes(
     x: Array,
     covariance: Array,
     static: Layout,
-) -> Tree:
+) -> list[Values]:
     integrand, slopes = method.integrand(inputs), _moving(method, inputs, mode, x, static)
     variances = integrand.variances(mode) + (slopes @ covariance * slopes).sum(axis=1)
     found = integrand.following(mode), jnp.sqrt(variances)

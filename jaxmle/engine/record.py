@@ -41,7 +41,7 @@ def _in_own_precision(method: Method) -> Method:
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["solution", "fixed", "bounds", "observations", "bias", "units", "latent_errors"],
-    meta_fields=["layout", "information", "unit_name", "nodes", "shared_names"],
+    meta_fields=["layout", "information", "unit_name", "nodes", "shared_names", "maximised_out"],
     drop_fields=["notes", "factors", "maxima", "shared"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,6 +66,7 @@ class Record:
     latent_errors: tuple[Numeric | None, ...] = ()
     nodes: int = 1  # of their quadrature
     shared_names: tuple[str, ...] = ()  # the parameters that were common to a batch
+    maximised_out: int = 0  # in the record of those, how many others the fits have in all
 
     @staticmethod
     def of(problem: Problem, solution: Solution) -> "Record":
@@ -105,6 +106,11 @@ class Record:
         fixed = tuple(old if new is None else new for old, new in zip(fixed, modes, strict=True))
         nodes = method_of(problem).nodes
         return dataclasses.replace(record, fixed=fixed, latent_errors=errors, nodes=nodes)
+
+    @property
+    def parameter_count(self) -> int:
+        """The p of AIC and BIC."""
+        return self.layout.size + self.maximised_out
 
     @property
     def latent(self) -> tuple[str, ...]:
@@ -174,12 +180,12 @@ class Record:
 
     @_in_own_precision
     def aic(self) -> Numeric:
-        return 2 * self.layout.size - 2 * self.solution.loglik
+        return 2 * self.parameter_count - 2 * self.solution.loglik
 
     @_in_own_precision
     def bic(self) -> Numeric:
         count = array_module(self.observations).maximum(self.observations, 1)
-        return array_module(count).log(count) * self.layout.size - 2 * self.solution.loglik
+        return array_module(count).log(count) * self.parameter_count - 2 * self.solution.loglik
 
     def request(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         """The `start`, `fixed` and `bounds` that build this fit again, from where it ended."""

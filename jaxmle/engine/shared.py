@@ -81,7 +81,7 @@ def solve_shared(
             "the shared parameters. Fit one of them with jm.fit to see why."
         )
     for turn in range(MOST_ROUNDS):
-        is_pilot = not turn and np.count_nonzero(usable) > 2 * PILOT
+        is_pilot = not turn and int(np.count_nonzero(usable)) > 2 * PILOT
         x = np.where(usable[:, None], ends.x, batch.start)
         data = {ANCHORS: batch.anchors(x, usable, is_pilot)}
         if problem is None:
@@ -106,11 +106,13 @@ def solve_shared(
             outer.as_batch(), np.ones(1, bool), Status.STALLED, Cause.PLAIN
         )
         outer = stalled.take((0, ...))
+    assert problem is not None
     whole = _with_shared(ends, outer, batch.is_shared, usable)
     record = merged(source, lambda fits, group: Record.of(group, whole.take(fits)))
     common = dataclasses.replace(
         Record.of(problem, outer._replace(steps=np.asarray(steps))),
         observations=np.sum(record.observations[usable]),
+        maximised_out=int(np.count_nonzero(usable) * np.count_nonzero(~batch.is_shared)),
         notes=(_count(usable),),
     )
     return dataclasses.replace(record, shared=common, shared_names=names), problem
@@ -164,9 +166,8 @@ class _Batch:
         layout = self.layout
         picked = [i for i, slot in enumerate(layout.slots) if slot.name in self.names]
         structures = tuple(pair for pair in layout.structures if pair[0] in self.names)
-        own = Layout(
-            structures, *(tuple(a[i] for i in picked) for a in (layout.slots, layout.free))
-        )
+        slots = tuple(layout.slots[i] for i in picked)
+        own = Layout(structures, slots, tuple(layout.free[i] for i in picked))
 
         def shared(**arguments: Any) -> Array:
             leaves = arrays_of([arguments[name] for name, _ in structures])

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from scipy import sparse
 from jaxmle.ir.operations import is_elementwise
 from jaxmle.ir.program import Op, Program, Values
 
-Reads = sparse.csr_array  # a row for each element, and a column for each latent variable
+Reads: TypeAlias = sparse.csr_array  # a row for each element, and a column for each latent variable
 
 MOST_READS = 50_000_000  # in one array
 MOST_DENSE = 2000  # latent variables that may be examined one at a time
@@ -178,7 +179,7 @@ def probe(function: Callable[[Array], Array], point: np.ndarray, sizes: list[int
         def along(direction: Array) -> Array:
             return jax.jvp(function, (point,), (jnp.where(offsets == offset, direction, 0),))[1]
 
-        return jax.vmap(along)(directions).reshape(len(directions), elements)
+        return jax.vmap(along)(jnp.asarray(directions)).reshape(len(directions), elements)
 
     found = np.asarray(jax.jit(lambda: lax.map(slopes, jnp.arange(period)))())
     columns, rows = np.nonzero(found[:, 0])

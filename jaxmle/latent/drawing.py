@@ -34,7 +34,9 @@ class Recipe(NamedTuple):
 
     def pattern(self, model: LatentModel, inputs: Sequence[np.ndarray]) -> Pattern | None:
         """That of the normal density."""
-        return self.normal and model.pattern_of(self.normal, inputs, [True] * len(inputs))[0]
+        if self.normal is None:
+            return None
+        return model.pattern_of(self.normal, inputs, [True] * len(inputs))[0]
 
     def draw(
         self, method: Method, pattern: Pattern | None, inputs: Sequence[Numeric], key: Array

@@ -73,7 +73,7 @@ class Integrand(NamedTuple):
         u, trial, settled = newton.maximise(evaluate, self.joint.pack(still.values), self.spread)
         factor, found = trial.extra, settled.all() & trial.extra.definite
         if not is_proven:
-            noise = generic_weights(len(u), u.dtype)
+            noise = jnp.asarray(generic_weights(len(u), u.dtype))
             one, other = (
                 factorisation.correlate(pattern.schedule, factor, z) for z in (noise, 1 / noise)
             )

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from jaxmle.ir.program import Builder, Values
 from jaxmle.latent import quadrature, spreads
@@ -111,7 +112,7 @@ class Method(NamedTuple):
     """All that decides the program of a marginal likelihood."""
 
     model: LatentModel
-    findings: jax.tree_util.PyTreeDef
+    findings: PyTreeDef
     types: tuple[Hashable, ...]  # the shape and the type of each of their arrays
     is_proven: bool
     block: int | None  # the size of the largest, or None if it is too large for quadrature

@@ -1,13 +1,11 @@
 """Newton's method for many independent blocks at once, each with its own step length."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-
-from jaxmle.solver.arrays import Tree
 
 MOST_STEPS = 200
 SHRINKAGE = 0.25  # of a step that went downhill
@@ -19,7 +17,7 @@ class Trial(NamedTuple):
     heights: Array  # for each block
     step: Array  # for each variable
     decrements: Array  # for each block, the gradient times the step
-    extra: Tree  # whatever else is wanted at the end
+    extra: Any  # whatever else is wanted at the end
 
 
 class _State(NamedTuple):

@@ -85,7 +85,7 @@ def find_pattern(joint: Joint, known: Values, example: Values) -> tuple[Pattern,
     blocks = np.zeros(count, np.int32)
     if coupled is None:
         blocks = csgraph.connected_components(graph, directed=False)[1]
-    sizes, order = np.bincount(blocks), np.argsort(blocks, kind="stable")
+    sizes, order = np.bincount(blocks).astype(np.int32), np.argsort(blocks, kind="stable")
     ranks = np.empty(count, np.int32)
     ranks[order] = np.arange(count) - (sizes.cumsum() - sizes)[blocks[order]]
     places, owners = zip(

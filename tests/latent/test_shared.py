@@ -40,6 +40,7 @@ def test_it_equals_the_joint_fit(counts, fits):
     joint = jm.fit(all_decays, {"n": counts, "t": T}, start, bounds={"b": (1, None)})
     assert joint.at_bound["b"].any()
     assert fits.shared.loglik == pytest.approx(joint.loglik, abs=1e-7)
+    assert fits.shared.bic == pytest.approx(joint.bic, abs=1e-6)
     assert fits.shared.values["tau"] == pytest.approx(joint.values["tau"], rel=1e-7)
     assert fits.shared.errors["tau"] == pytest.approx(joint.errors["tau"], rel=1e-6)
     for name in START:
