@@ -126,7 +126,9 @@ class Method(NamedTuple):
     def split(self, inputs: Sequence[Numeric]) -> tuple[list[Numeric], Findings]:
         """The inputs of the joint model, and the rest."""
         count = len(self.model.joint.program.inputs)
-        return list(inputs[:count]), self.findings.unflatten(inputs[count : self.input_count])
+        return list(inputs[:count]), jax.tree.unflatten(
+            self.findings, inputs[count : self.input_count]
+        )
 
     def integrand(self, inputs: Sequence[Numeric]) -> Integrand:
         """For the inputs of the marginal likelihood."""
