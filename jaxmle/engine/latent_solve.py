@@ -1,6 +1,7 @@
 """Solve a problem with latent variables, with as accurate an integral as the estimates need."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -87,35 +88,36 @@ class _Surroundings:
         block, nodes = self.method.block, self.method.nodes
         if block is None or block > quadrature.LARGEST_BLOCK:
             draws = int(np.clip(DRAWN_ELEMENTS // self.size, FEWEST_DRAWS, MOST_DRAWS))
-            return nodes, self._shift(self._at_all(_next_term, static=draws))
+            pairs = zip(self.inputs, self.modes, strict=True)
+            terms = [float(_next_term(self.method, *pair, static=draws)) for pair in pairs]
+            return nodes, self._shift(terms)
         ladder = [count for count in quadrature.ladder(block) if count > nodes]
         # At the top of the ladder, the rule before it shows how far the estimates still move.
-        below = self._by_quadrature(nodes)
-        for count in ladder or quadrature.ladder(block)[-2:-1]:
-            above = self._by_quadrature(count)
-            shift = self._shift(above - below)
-            if abs(above - below)[0] < SETTLED_HEIGHT and np.all(abs(shift) < SETTLED_SHIFT):
-                break
-            nodes, below = max(count, nodes), above
+        ladder = ladder or quadrature.ladder(block)[-2:-1]
+        correction = functools.cache(self._by_quadrature)
+        for count in ladder:
+            # The other points are asked only once W itself has settled.
+            is_level = abs(correction(count, 0) - correction(nodes, 0)) < SETTLED_HEIGHT
+            if is_level or count == ladder[-1]:
+                points = range(len(self.modes))
+                shift = self._shift([correction(count, i) - correction(nodes, i) for i in points])
+                if is_level and np.all(abs(shift) < SETTLED_SHIFT):
+                    break
+            nodes = max(count, nodes)
         return nodes, shift
 
-    def _by_quadrature(self, nodes: int) -> np.ndarray:
+    def _by_quadrature(self, nodes: int, point: int) -> float:
         if nodes == 1:
-            return np.zeros(len(self.inputs))
+            return 0.0
         rule = quadrature.rule(nodes, self.method.block or 0)
         padded = np.pad(rule, ((0, quadrature.MOST_POINTS - len(rule)), (0, 0)))
-        return self._at_all(_correction, padded, len(rule))
+        inputs, mode = self.inputs[point], self.modes[point]
+        return float(_correction(self.method, inputs, mode, padded, len(rule)))
 
-    def _at_all(
-        self, function: Callable[..., Array], *arrays: Numeric, **static: int
-    ) -> np.ndarray:
-        pairs = zip(self.inputs, self.modes, strict=True)
-        return np.array([function(self.method, *pair, *arrays, **static) for pair in pairs])
-
-    def _shift(self, change: np.ndarray) -> np.ndarray:
+    def _shift(self, change: list[float]) -> np.ndarray:
         """Of the maximum, in errors, if W changed so much at the points."""
         varied, slopes = self.errors > 0, np.zeros(len(self.errors))
-        slopes[varied] = np.nan_to_num(change[1:] - change[0]) / self.steps[varied]
+        slopes[varied] = np.nan_to_num(np.subtract(change[1:], change[0])) / self.steps[varied]
         return self.covariance @ slopes / np.where(varied, self.errors, 1)
 
 

@@ -115,7 +115,7 @@ class Integrand(NamedTuple):
 
     def correction(self, mode: Mode, rule: Array, count: Array) -> Array:
         """What the first points of a rule add to Laplace's value. One program suits any count."""
-        at_point = self._at_point(mode.u, mode.factor, rule.shape[1] - 1)
+        at_point = self._at_point(mode.u, mode.factor, rule.shape[1] - 1, guarded=False)
         zeros = jnp.zeros(len(self.pattern.block_sizes), mode.u.dtype)
         return jnp.log(lax.fori_loop(0, count, lambda i, s: s + at_point(rule[i]), zeros)).sum()
 
@@ -145,7 +145,9 @@ class Integrand(NamedTuple):
 
         return jax.grad(log_determinant)(self.curvature(self.following(mode)))[: len(mode.u)]
 
-    def _at_point(self, u: Array, factor: Factor, block: int) -> Callable[[Array], Array]:
+    def _at_point(
+        self, u: Array, factor: Factor, block: int, guarded: bool = True
+    ) -> Callable[[Array], Array]:
         """From a row of a rule to each block's weighted ratio of its density to the normal one."""
         pattern, peaks = self.pattern, self.heights(u)
         units = (pattern.ranks == np.arange(block)[:, None]).astype(u.dtype)
@@ -157,7 +159,8 @@ class Integrand(NamedTuple):
             still = self._replace(values=lax.stop_gradient(self.values))
             drops = still.heights(lax.stop_gradient(u + shift)) - lax.stop_gradient(peaks)
             inside = drops > math.log(jnp.finfo(u.dtype).tiny)
-            drops = self.heights(u + jnp.where(self.spread(inside), shift, 0)) - peaks
+            if guarded:
+                drops = self.heights(u + jnp.where(self.spread(inside), shift, 0)) - peaks
             normal = take(jnp.cumsum(point[1:] ** 2) / 2, pattern.block_sizes - 1)
             return jnp.where(inside, jnp.exp(point[0] + normal + drops), 0)
 
