@@ -8,12 +8,11 @@ the same shapes compile nothing.
 import dataclasses
 import functools
 from collections.abc import Collection, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from jax.tree_util import PyTreeDef
 
 from jaxmle.ir.program import Builder, Values
 from jaxmle.latent import quadrature, spreads
@@ -112,7 +111,7 @@ class Method(NamedTuple):
     """All that decides the program of a marginal likelihood."""
 
     model: LatentModel
-    findings: PyTreeDef
+    findings: Any  # their structure, which JAX gives no type that can be checked
     types: tuple[Hashable, ...]  # the shape and the type of each of their arrays
     is_proven: bool
     block: int | None  # the size of the largest, or None if it is too large for quadrature
