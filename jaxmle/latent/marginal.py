@@ -8,11 +8,12 @@ the same shapes compile nothing.
 import dataclasses
 import functools
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from jaxmle.ir.program import Builder, Values
 from jaxmle.latent import quadrature, spreads
@@ -111,7 +112,7 @@ class Method(NamedTuple):
     """All that decides the program of a marginal likelihood."""
 
     model: LatentModel
-    findings: Any  # their structure, which JAX gives no type that can be checked
+    findings: PyTreeDef
     types: tuple[Hashable, ...]  # the shape and the type of each of their arrays
     is_proven: bool
     block: int | None  # the size of the largest, or None if it is too large for quadrature
@@ -151,7 +152,7 @@ class Method(NamedTuple):
 
         @lenient_promotion()
         def log_integral(*arrays: Array) -> Array:
-            outer, others, pattern, mode = tree.unflatten(arrays)
+            outer, others, pattern, mode = jax.tree.unflatten(tree, arrays)
             values = others | dict(zip(self.model.outer, outer, strict=True))
             return Integrand(self.model.joint, pattern, values).log_integral(mode, rule)
 
