@@ -11,15 +11,21 @@ from numpy.typing import DTypeLike
 from jaxmle import storage
 from jaxmle.engine import placement, precision
 from jaxmle.engine.coupling import require_own_rows, require_repeatable
+from jaxmle.engine.latent_inputs import check_nodes, read_names
+from jaxmle.engine.latent_solve import with_nodes
 from jaxmle.engine.log_likelihood import pure_log_likelihood
+from jaxmle.engine.modes import method_of
 from jaxmle.engine.problem import Problem, Settings
 from jaxmle.engine.ragged import Ragged, build_source
 from jaxmle.inference import comparison, many_ratios, ratio
 from jaxmle.inference.simulation import Simulate
-from jaxmle.model.binding import FREQUENCIES, Model, Signature, with_factors
+from jaxmle.model.binding import FREQUENCIES, Model, Signature, mapping, with_factors
 from jaxmle.model.data import column_names
 from jaxmle.model.groups import common_keys
 from jaxmle.result import Fit, PerRow, solved, tested
+from jaxmle.engine.shared import check_settings, parts_of, solve_shared
+from jaxmle.model.hierarchy import maximised_effects
+from jaxmle.warning import warn
 
 if TYPE_CHECKING:
     import optax
@@ -41,6 +47,8 @@ def fit(
     optimizer: "optax.GradientTransformation | None" = None,
     max_steps: int | None = None,
     devices: DeviceChoice | None = None,
+    latent: Sequence[str] | None = None,
+    nodes: int | None = None,
 ) -> Fit:
     """Maximise the log-likelihood W of a model.
 
@@ -61,6 +69,12 @@ def fit(
         optimizer: An optax transformation to run first. Newton steps finish and verify.
         max_steps: The most steps to take, over all attempts.
         devices: Devices to spread the rows over, such as `jax.devices()`.
+        latent: Entries of `start` to integrate out, such as random effects. The model is then
+            their joint log-density with the data. `values` holds their modes, and `errors` include
+            the uncertainty of the parameters.
+        nodes: The nodes of adaptive Gauss-Hermite quadrature for each latent variable; 1 is
+            Laplace's method. By default they are added until the estimates stop moving, where the
+            latent variables fall into small independent blocks.
 
     Returns:
         The fit. If it is not `ok`, or clearly poor, a `FitWarning` says why.
@@ -80,8 +94,17 @@ def fit(
     """
     covariance = _covariance(covariance, weights, clusters)
     settings = _settings(model, covariance, optimizer, max_steps, devices, None)
+    names = read_names(latent, "latent", list(mapping(start, "start")))
+    check_nodes(nodes, names)
+    adds = bool(names) and nodes is None and not precision.under_transform()
+    settings = settings._replace(latent=names, nodes=1 if adds else nodes, adds_nodes=adds)
     data = with_factors(data, weights, frequencies, clusters)
-    return tested(solved(_source(settings, data, start, fixed, bounds)))
+    source = _source(settings, data, start, fixed, bounds)
+    _warn_of_effects(source, scaled=False)
+    result = tested(solved(source))
+    if result.ok is False:
+        _warn_of_effects(source, scaled=True)
+    return result
 
 
 def fit_batch(
@@ -100,6 +123,7 @@ def fit_batch(
     devices: DeviceChoice | None = None,
     dtype: DTypeLike | None = None,
     progress: bool | None = None,
+    shared: Sequence[str] | None = None,
 ) -> Fit:
     """Fit one model many times. Entries marked with `jm.each` differ per fit.
 
@@ -118,6 +142,8 @@ def fit_batch(
         devices: Devices to spread the fits over.
         dtype: "float64" (the default) or "float32".
         progress: Whether to show a progress bar. By default one appears on long work.
+        shared: Entries of `start` that are common to all fits. The result's `shared` is a `Fit` of
+            them, and each fit's errors include their uncertainty.
 
     Returns:
         One `Fit` whose fields have a leading axis. Each fit has its own `status`, and none warns.
@@ -134,7 +160,16 @@ def fit_batch(
     settings = settings._replace(batch=True, progress=progress)
     data = with_factors(data, weights, frequencies, clusters)
     groups = common_keys(data, start, fixed)
-    return solved(_source(settings, data, start, fixed, bounds), groups=groups)
+    names = read_names(shared, "shared", list(mapping(start, "start")))
+    if not names:
+        return solved(_source(settings, data, start, fixed, bounds), groups=groups)
+    own = [parts_of(names, given) for given in (start, fixed, bounds)]
+    check_settings(settings, own)
+    record, problem = solve_shared(_source(settings, data, start, fixed, bounds), names, *own)
+    result = Fit(record, _groups=groups, _shared_source=problem)
+    if not result.shared.ok:
+        warn(f"The shared parameters are {result.shared.status}: {result.shared.message}")
+    return result
 
 
 def log_likelihood(model: Model, data: Any) -> Callable[[Mapping[str, Any]], jax.Array]:
@@ -205,7 +240,8 @@ def likelihood_ratio(
     for role, one in (("null", null), ("alternative", alternative)):
         # With a signal held at zero, its position has no effect; the test allows for that.
         _require_ok(one, f"The {role}", idle_allowed=one is null)
-    small, large = ((one._attached("likelihood_ratio"), one._record) for one in (null, alternative))
+    pair = _with_same_nodes([null, alternative])
+    small, large = ((one._attached("likelihood_ratio"), one._record) for one in pair)
     return many_ratios.likelihood_ratio(small, large, toys, seed, simulate)
 
 
@@ -270,6 +306,33 @@ def load(path: str | os.PathLike[str]) -> Fit:
         2.05
     """
     return Fit(storage.load(path))
+
+
+def _with_same_nodes(fits: list[Fit]) -> list[Fit]:
+    """Two integrals over the same latent variables are compared by one rule, the finer."""
+    if not all(one._record.latent for one in fits):
+        return fits
+    problems = [one._single("likelihood_ratio") for one in fits]
+    nodes = max(one._record.nodes for one in fits)
+    if len({method_of(problem).block for problem in problems}) > 1:
+        return fits
+    return [
+        one
+        if one._record.nodes == nodes
+        else solved(with_nodes(problem, one._record.x, nodes), True)
+        for one, problem in zip(fits, problems, strict=True)
+    ]
+
+
+def _warn_of_effects(source: Problem | Ragged, scaled: bool) -> None:
+    assert isinstance(source, Problem)
+    if found := maximised_effects(source.likelihood, scaled):
+        effects, spread = found
+        warn(
+            f"{effects!r} has a density of its own whose spread, {spread!r}, is fitted too. "
+            "Maximising over such random effects biases that spread, however many there are. "
+            f"Integrate them out with latent=[{effects!r}]."
+        )
 
 
 def _require_ok(one: object, role: str, idle_allowed: bool = False) -> None:
