@@ -14,6 +14,8 @@ nav:
   - inference.md
   - limits.md
   - batches.md
+  - latent.md
+  - shared.md
   - differentiation.md
   - recipes.md
   - migrating.md

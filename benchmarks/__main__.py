@@ -19,6 +19,7 @@ SUITES = [
     "families",
     "calls",
     "scale",
+    "latent",
 ]
 
 

@@ -17,14 +17,14 @@ from jaxmle.engine.log_likelihood import pure_log_likelihood
 from jaxmle.engine.modes import method_of
 from jaxmle.engine.problem import Problem, Settings
 from jaxmle.engine.ragged import Ragged, build_source
+from jaxmle.engine.shared import check_settings, parts_of, solve_shared
 from jaxmle.inference import comparison, many_ratios, ratio
 from jaxmle.inference.simulation import Simulate
 from jaxmle.model.binding import FREQUENCIES, Model, Signature, mapping, with_factors
 from jaxmle.model.data import column_names
 from jaxmle.model.groups import common_keys
-from jaxmle.result import Fit, PerRow, solved, tested
-from jaxmle.engine.shared import check_settings, parts_of, solve_shared
 from jaxmle.model.hierarchy import maximised_effects
+from jaxmle.result import Fit, PerRow, solved, tested
 from jaxmle.warning import warn
 
 if TYPE_CHECKING:

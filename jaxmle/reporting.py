@@ -39,6 +39,8 @@ def report(record: Record) -> Report:
     lower, upper = pack_bounds(record.bounds, layout, solution.x.dtype)
     fixed = {}
     for value, (slot, free, _) in zip(record.fixed, layout.spans(), strict=True):
+        if slot.name in record.latent:
+            continue
         if value is not None and not len(free):
             fixed[slot.label] = value
         elif value is not None:
@@ -90,7 +92,11 @@ def summarise(record: Record, notes: Sequence[str]) -> summary.Summary:
         for code, count in zip(codes.tolist(), counts.tolist(), strict=True)
     }
     values, errors = solution.x[solution.ok], solution.errors[solution.ok]
-    return summary.of_batch(names, tally, values, errors, np.asarray(record.observations))
+    found = summary.of_batch(names, tally, values, errors, np.asarray(record.observations))
+    if record.shared is None:
+        return found
+    common = summarise(record.shared, record.shared.notes)
+    return found._replace(estimates=common.estimates, notes=common.notes)
 
 
 def frame(record: Record, groups: "pandas.Index | None" = None) -> "pandas.DataFrame":
@@ -115,12 +121,13 @@ def frame(record: Record, groups: "pandas.Index | None" = None) -> "pandas.DataF
         )
 
     values = scalars(record.x, record.fixed)
-    errors = scalars(solution.errors, 0.0)
+    errors = scalars(solution.errors, record.fixed_errors)
     # Wald's test of a value of zero, which a fixed parameter does not have.
     z = values / np.where(errors > 0, errors, np.nan)
     p = 2 * ndtr(-np.abs(z))
     if not shape:
-        fixed = ~scalars(np.ones(layout.size, bool), False)[0]
+        is_latent = tuple(np.array(slot.name in record.latent) for slot in layout.slots)
+        fixed = ~scalars(np.ones(layout.size, bool), is_latent)[0]
         held = scalars(solution.held, False)
         columns = {"value": values[0], "error": errors[0], "at_bound": held[0], "fixed": fixed}
         columns |= {"z": z[0], "p": p[0]}

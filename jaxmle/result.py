@@ -17,6 +17,7 @@ from jaxmle import storage
 from jaxmle.display import summary
 from jaxmle.display.messages import message
 from jaxmle.engine import attach, precision
+from jaxmle.engine.latent_solve import solve_latent
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.ragged import Ragged, merged, update_source
 from jaxmle.engine.record import Record
@@ -72,6 +73,7 @@ class Fit(summary.Printable):
     _record: Record
     _source: Problem | Ragged | None = None
     _groups: "Index | None" = None  # the keys of a batch that came from a groupby
+    _shared_source: Problem | None = None
 
     @property
     def values(self) -> dict[str, Any]:
@@ -326,6 +328,22 @@ class Fit(summary.Printable):
             Fit(dataclasses.replace(self._record, solution=s, bias=None, maxima=()), self._source)
             for s in self._record.maxima
         ]
+
+    @property
+    def shared(self) -> "Fit":
+        """The fit of a batch's `shared` parameters, with all the others maximised out.
+
+        Example:
+            >>> def model(y, mean, sigma):
+            ...     return jm.observe(y, jm.distributions.Normal(mean, sigma))
+            >>> y = jm.each([[1, 2, 1, 2], [5, 6, 5, 6]])
+            >>> fits = jm.fit_batch(model, {"y": y}, {"mean": 0, "sigma": 1}, shared=["sigma"])
+            >>> fits.shared.names
+            ('sigma',)
+        """
+        if self._record.shared is None:
+            raise AttributeError("`shared` belongs to the whole result of fit_batch(shared=...).")
+        return Fit(self._record.shared, self._shared_source)
 
     def refit(
         self,
@@ -699,7 +717,9 @@ class Fit(summary.Printable):
             >>> print(fit.propagate(lambda C, k: C * 0.5**k).error.round(1))
             15.8
         """
-        return derived.propagate(self._record, function)
+        is_single = not self._record.shape
+        problem = self._source if is_single and isinstance(self._source, Problem) else None
+        return derived.propagate(self._record, function, problem)
 
     def goodness_of_fit(self, toys: int | None = None, seed: int = 0) -> goodness.Goodness:
         """Test whether the model describes the data, for one fit or for each of a batch.
@@ -890,6 +910,11 @@ class Fit(summary.Printable):
 
     def _attached(self, call: str) -> Problem | Ragged:
         source = self._source
+        if self._record.shared_names:
+            raise ValueError(
+                f"{call}() would treat fits with `shared` parameters as independent. For those "
+                f"parameters use fits.shared.{call}(); for the others, use `errors` or propagate()."
+            )
         if source is None:
             raise ValueError(
                 f"{call}() needs the model and the data, which a Fit leaves behind when it is "
@@ -961,6 +986,12 @@ class Fit(summary.Printable):
 
 def solved(source: Problem | Ragged, warm: bool = False, groups: "Index | None" = None) -> Fit:
     """The fit or the batch of a problem. A single fit warns unless it is `ok`."""
+    if isinstance(source, Problem) and source.settings.latent:
+        problem, solution, note, is_alarming = solve_latent(source, warm)
+        if is_alarming:
+            warn(note)
+        record = dataclasses.replace(Record.of(problem, solution), notes=(note,))
+        return _warned(Fit(record, problem))
     record = merged(source, lambda _, problem: Record.of(problem, solve(problem, warm)))
     fit = Fit(
         record, source, groups if groups is not None and record.shape == groups.shape else None
@@ -977,6 +1008,8 @@ def solved(source: Problem | Ragged, warm: bool = False, groups: "Index | None" 
 def tested(fit: Fit) -> Fit:
     """A single fit with the test of its goodness, wherever that is cheap."""
     if fit.ok is not True or not isinstance(fit._source, Problem) or precision.under_transform():
+        return fit
+    if fit._record.latent:
         return fit
     note, is_alarming = goodness.quick_look(fit._source, fit._record.solution)
     if is_alarming:

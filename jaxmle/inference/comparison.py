@@ -116,7 +116,7 @@ def compare(records: Mapping[str, Record], attached: Sequence[same_data.Sourced]
     if precision.under_transform():
         raise TypeError("compare() cannot be used under jit, vmap or grad; use fit.aic or fit.bic.")
     same_data.require_same_shape(list(records.values()), "compare()")
-    size = np.array([record.layout.size for record in records.values()])
+    size = np.array([record.parameter_count for record in records.values()])
     fields = ((r.solution.loglik, r.observations, r.solution.status) for r in records.values())
     loglik, counts, status = (np.stack(a, axis=-1).astype(float) for a in zip(*fields, strict=True))
     ok = status <= WORST_OK

@@ -211,6 +211,7 @@ def check_covariance(likelihood: Likelihood, covariance: str) -> None:
 
 
 def require_distributions(likelihood: Likelihood, need: str, otherwise: str = "") -> None:
+    likelihood.structure.refuse_latent(need)
     for term in likelihood.terms:
         if term.family is None and term.observations:
             raise ValueError(

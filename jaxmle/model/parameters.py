@@ -12,7 +12,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxmle.model.binding import suggestion
-from jaxmle.model.tracing import Slot, unflatten
+from jaxmle.model.tracing import Form, Slot, unflatten
 from jaxmle.solver.arrays import Numeric, array_module
 
 Value = TypeVar("Value")
@@ -63,6 +63,12 @@ class Layout:
         if found := [i for i, known in enumerate(self.names) if is_part(known, name)]:
             return found
         listed = ", ".join(self.names[:12]) + (", ..." if self.size > 12 else "") or "none"
+        latent = (slot.label for slot in self.slots if slot.form == Form.LATENT)
+        if any(is_part(label, name) or is_part(name, label) for label in latent):
+            raise ValueError(
+                f"{name!r} is latent, so it has only a mode and an error. The free parameters are "
+                f"{listed}."
+            )
         if any(is_part(slot.label, name) or name in scalar_names(slot) for slot in self.slots):
             raise ValueError(f"{name!r} is fixed. The free parameters are {listed}.")
         hint = suggestion(name, self.names) or f" The free parameters are {listed}."
