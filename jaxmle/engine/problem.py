@@ -32,7 +32,6 @@ class Settings(NamedTuple):
     latent: tuple[str, ...] = ()  # the parameters that are integrated out
     nodes: int | None = None  # of their quadrature; None for as many as are safe without trying
     adds_nodes: bool = False  # whether a single fit adds more, until its estimates stop moving
-    sources: tuple[object, ...] = ()  # `data` with the entries that only `plot(x=)` reads
 
 
 class Problem(NamedTuple):
