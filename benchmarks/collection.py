@@ -1,5 +1,6 @@
 """Warm fits of many kinds of model, beside iminuit with the better of two kinds of gradient."""
 
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,17 +24,27 @@ def minuits(model: Model) -> list[Callable[[], Any]]:
         return -model.density(**data, p=p).sum()
 
     value, gradient = jax.jit(cost), jax.jit(jax.grad(cost))
+    jax.block_until_ready([f(np.array(model.start, float), data) for f in (value, gradient)])
     return [
         lambda slope=slope: peers.minuit(lambda p: float(value(p, data)), model.start, slope)
         for slope in (None, lambda p: np.asarray(gradient(p, data)))
     ]
 
 
+def timed(minuit: Callable[[], Any]) -> tuple[float, Any]:
+    """The median of three runs, or one run if that takes over half a second."""
+    times: list[float] = []
+    while not times or (len(times) < 3 and times[0] < 0.5):
+        began, result = time.perf_counter(), minuit()
+        times.append(time.perf_counter() - began)
+    return float(np.median(times)), result
+
+
 def measure(name: str, model: Model) -> Row:
     start = {"p": np.array(model.start, float)}
     ours, fit = warm(lambda: jm.fit(model.density, model.data, start))
     with jax.enable_x64():
-        runs = [warm(minuit, repeats=1) for minuit in minuits(model)]
+        runs = list(map(timed, minuits(model)))
     # A run of iminuit that fails is no rival, however soon it ends.
     solved = [(seconds, m) for seconds, m in runs if m.valid and m.fval < 0.01 - fit.loglik]
     if not solved:

@@ -61,10 +61,10 @@ def run() -> Iterator[Row]:
         return peers.minuit(lambda p: cost(p, n), best)
 
     stream, at_best = itertools.cycle(samples), dict(zip(START, best.tolist(), strict=True))
-    ours, refit = warm(lambda: fit.refit({"n": next(stream)}, start=at_best), loops=500)
+    ours, _ = warm(lambda: fit.refit({"n": next(stream)}, start=at_best), loops=500)
     stream = itertools.cycle(samples)
-    theirs, minuit = warm(lambda: their_fit(next(stream)), loops=500)
-    agree(flat(refit.values), minuit.values, errors, 0.05)
+    theirs, _ = warm(lambda: their_fit(next(stream)), loops=500)
+    agree(flat(fit.refit({"n": samples[0]}).values), their_fit(samples[0]).values, errors, 0.05)
     yield Row("CCN `refit`, given `data` and `start`", ours, PEER, theirs)
     yield Row("CCN `fit`, repeated", warm(lambda: jm.fit(ccn, CCN_DATA, START), loops=50)[0])
     yield Row("CCN first `fit`, compiling", in_new_process("ours"), PEER, in_new_process("theirs"))

@@ -124,6 +124,17 @@ def vector_atan(x: Array) -> Array:
     return vector_atan2(x, jnp.ones_like(x))
 
 
+@with_partials(lambda x: 2 / math.sqrt(math.pi) * jnp.exp(-x * x))
+def vector_erf(x: Array) -> Array:
+    """From `erfc`, which XLA does vectorise, or near zero from its series."""
+    series = [
+        2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(13)
+    ]
+    return jnp.where(
+        abs(x) < 0.5, x * polynomial(x * x, series), jnp.sign(x) * (1 - lax.erfc(abs(x)))
+    )
+
+
 def _power(base: Array, exponent: Array) -> Array:
     if isinstance(exponent, np.ndarray) and not exponent.ndim and abs(exponent) <= 16:
         if exponent == np.round(exponent):
@@ -136,6 +147,7 @@ def _power(base: Array, exponent: Array) -> Array:
 REPLACEMENTS: dict[str, Callable[..., Array]] = {
     "atan": vector_atan,
     "atan2": vector_atan2,
+    "erf": vector_erf,
     "lgamma": vector_log_gamma,
     "log": _logarithm,
     "log1p": vector_log1p,

@@ -16,6 +16,7 @@ from jaxmle.ir.operations import COMPARISONS, ELEMENTWISE, LINEAR, NOT_REORDERAB
 from jaxmle.ir.vectorised import (
     vector_atan,
     vector_atan2,
+    vector_erf,
     vector_log,
     vector_log1p,
     vector_log_gamma,
@@ -90,6 +91,11 @@ def test_vectorised_log_gamma_and_its_derivatives(options):
     for found, known in zip(jax.jit(both, compiler_options=options)(x), expected, strict=True):
         assert_allclose(found, known, rtol=1e-12, atol=1e-13)
     assert np.isposinf(vector_log_gamma(jnp.array([0, -3, np.inf]))).all()
+
+
+@pytest.mark.parametrize("options", [None, REORDERED])
+def test_vectorised_error_function(options):
+    assert_allclose(jax.jit(vector_erf, compiler_options=options)(X), special.erf(X), rtol=1e-15)
 
 
 def test_log_beta():
