@@ -94,7 +94,7 @@ def attempt(call: Callable[..., Any], *arguments: Any) -> Any:
     with warnings.catch_warnings(action="ignore"):
         try:
             return call(*arguments)
-        except (RuntimeError, ValueError, np.linalg.LinAlgError):
+        except RuntimeError, ValueError, np.linalg.LinAlgError:
             return None
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+))\[([\d,]*)\]")
 _COMPUTATION = re.compile(r"^(ENTRY )?(%\S+) .*\{\n((?: .*\n)*)\}", re.MULTILINE)
 _INSTRUCTION = re.compile(r"(%\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
+_PRODUCT = re.compile(r" dot\(|cublas\$(gemm|lt)")
 _FREE = {"bitcast", "constant", "get-tuple-element", "parameter", "tuple"}
 
 
@@ -39,7 +40,8 @@ def costs_by_depth(text: str) -> list[Cost]:
 
 def rounds_products(text: str) -> bool:
     """Whether a float32 matrix product may use TF32."""
-    products = (line for line in text.splitlines() if re.search(r" dot\(|cublas", line))
+    # Other calls of cuBLAS, such as a triangular solve, are not products and take no precision.
+    products = (line for line in text.splitlines() if _PRODUCT.search(line))
     return "tf32" in text or any(
         "f32[" in line and "highest" not in line.lower() for line in products
     )

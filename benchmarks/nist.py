@@ -28,11 +28,11 @@ class Pair:
     units: np.ndarray
     response_unit: float = 1.0
 
-    def rescaled(self, rng: np.random.Generator) -> "Pair":
+    def rescaled(self, rng: np.random.Generator) -> Pair:
         units = 10.0 ** rng.integers(-9, 10, len(self.start) + 1)
         return dataclasses.replace(self, units=units[1:], response_unit=units[0])
 
-    def moved(self, rng: np.random.Generator) -> "Pair":
+    def moved(self, rng: np.random.Generator) -> Pair:
         return dataclasses.replace(self, start=self.start * rng.uniform(0.9, 1.1, len(self.start)))
 
     def curve(self, b: Any, columns: dict[str, Any], xp: Any) -> Any:

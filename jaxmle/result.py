@@ -6,7 +6,7 @@ import functools
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame, Index
 
-    Data: TypeAlias = Mapping[str, object] | DataFrame | np.ndarray
+    type Data = Mapping[str, object] | DataFrame | np.ndarray
 
 PerRow = ArrayLike | Each | Mapping[str, ArrayLike | Each]  # an element for each row, or by term
 Names = str | Sequence[str] | None  # of parameters, one by one or as a list

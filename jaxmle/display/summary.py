@@ -147,7 +147,9 @@ def text(summary: Summary) -> str:
     if summary.matrix:
         widths = [max(map(len, column)) for column in zip(*summary.matrix, strict=True)]
         lines += [""] + [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+            "  ".join(
+                [row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)]
+            ).rstrip()
             for row in summary.matrix
         ]
     return "\n".join([*lines, "", *summary.notes] if summary.notes else lines)

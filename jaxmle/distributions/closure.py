@@ -29,7 +29,7 @@ class Closure:
         return self.arrays, self.build
 
     @classmethod
-    def tree_unflatten(cls, build: Callable[..., Any], arrays: Sequence[Array]) -> "Closure":
+    def tree_unflatten(cls, build: Callable[..., Any], arrays: Sequence[Array]) -> Closure:
         return cls(arrays, build)
 
 

@@ -256,7 +256,7 @@ class Truncated(Distribution):
             lows, highs = ([None] * count if end is None else split(end) for end in (low, high))
             if not len(lows) == len(highs) == count:
                 raise ValueError("The limits of a Product need one element for each factor.")
-            return Product(list(map(Truncated, distribution.components, lows, highs)))
+            return Product(list(map(Truncated, distribution.components, lows, highs, strict=True)))
         return super().__new__(cls)
 
     def __init__(

@@ -110,7 +110,7 @@ class Normal(Symmetric):
     def _is_complex(self, value: Array) -> bool:
         return jnp.iscomplexobj(value) or jnp.iscomplexobj(self.loc)
 
-    def _by_part(self) -> "Normal":
+    def _by_part(self) -> Normal:
         """The real distribution of the two parts of a complex value, along a new last axis."""
         return Normal(_parts(self.loc), self.scale[..., None])
 

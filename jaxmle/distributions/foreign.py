@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import math
+from annotationlib import Format
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -50,7 +51,7 @@ class Foreign(Distribution):
 
     def __new__(
         cls, distribution: HasLogProb | None = None, discrete: bool | None = None
-    ) -> "Foreign":
+    ) -> Foreign:
         # The answer is kept in the class, where every cache of compiled code tells it apart.
         discrete = _stated_discrete(distribution) if discrete is None else discrete
         kind = cls if discrete is None else _Discrete if discrete else _Continuous
@@ -77,7 +78,7 @@ class Foreign(Distribution):
 
     def _sample(self, key: Array, shape: Shape) -> Array:
         with self._member("sample") as sample:
-            names = list(inspect.signature(sample).parameters)
+            names = list(inspect.signature(sample, annotation_format=Format.STRING).parameters)
             if "seed" in names and "sample_shape" in names:
                 return jnp.asarray(sample(seed=key, sample_shape=shape))
             return jnp.asarray(

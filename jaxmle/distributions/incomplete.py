@@ -58,7 +58,7 @@ def log_beta_tails(a: Array, alpha: Ratio, mean: Array, log_mean: Array) -> Tail
     def chosen(swapped: Array, plain: Array) -> Array:
         return jnp.where(swap, swapped, plain)
 
-    alpha = Ratio(*map(chosen, Ratio.of(1.0, a), alpha))
+    alpha = Ratio(*map(chosen, Ratio.of(1.0, a), alpha, strict=True))
     below, above = _tails(chosen(b, a), alpha, chosen(other, mean), chosen(log_other, log_mean))
     return chosen(above, below), chosen(below, above)
 

@@ -6,15 +6,13 @@ Distributions broadcast their parameters against their values by design, as NumP
 import functools
 import inspect
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def standard_promotion(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def standard_promotion[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Run `function` under JAX's default rules for ranks and dtypes, whatever the caller's are."""
 
     @functools.wraps(function)

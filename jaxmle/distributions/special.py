@@ -116,7 +116,7 @@ class Ratio(NamedTuple):
     bottom: Array
 
     @staticmethod
-    def of(top: ArrayLike, bottom: ArrayLike) -> "Ratio":
+    def of(top: ArrayLike, bottom: ArrayLike) -> Ratio:
         large = jnp.greater(top, bottom)
         lesser = divide(jnp.where(large, bottom, top), jnp.where(large, top, bottom))
         return Ratio(jnp.where(large, 1, lesser), jnp.where(large, lesser, 1))

@@ -10,7 +10,7 @@ import collections
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -30,8 +30,6 @@ from jaxmle.solver.arrays import Numeric, lenient_promotion
 
 Free = tuple[Sequence[int], ...]  # for each parameter array, the flat positions that are fitted
 Options = dict[str, object]
-Key = TypeVar("Key")
-Value = TypeVar("Value")
 
 CACHED_MODELS, CACHED_VARIANTS = 32, 8  # traced models, and choices of free parameters for each
 CACHED_PROGRAMS = 64  # of one such choice
@@ -71,7 +69,7 @@ class Placed(NamedTuple):
     for_one_cpu: bool  # whether all the rows of a fit are on one CPU
 
 
-class RecentlyUsed(collections.OrderedDict[Key, Value]):
+class RecentlyUsed[Key, Value](collections.OrderedDict[Key, Value]):
     """A dict that forgets the entry that has gone unused for longest."""
 
     def __init__(self, capacity: int) -> None:
@@ -89,7 +87,7 @@ class RecentlyUsed(collections.OrderedDict[Key, Value]):
 class Executables:
     """The compiled programs of one likelihood, each made on first use, and how much it has run."""
 
-    def __init__(self, likelihood: Likelihood, placed: Placed, variants: "Variants") -> None:
+    def __init__(self, likelihood: Likelihood, placed: Placed, variants: Variants) -> None:
         checks.check_shapes(likelihood)
         self.likelihood = likelihood
         self.devices, self.on_cpu, self.for_one_cpu = placed
@@ -186,7 +184,7 @@ class Executables:
 
         return self._programs.fetch((kernel, plan, per_fit, width), make)
 
-    def program(
+    def program[Value](
         self, function: Callable[..., Value], *static: Hashable, repeated: bool = False
     ) -> Callable[..., Value]:
         """`function(*static, ...)`, compiled. It is optimised if it is costly or `repeated`."""
@@ -197,7 +195,9 @@ class Executables:
 
         return self._programs.fetch((function, static), make)
 
-    def nested(self, function: Callable[..., Value], *static: Hashable) -> Callable[..., Value]:
+    def nested[Value](
+        self, function: Callable[..., Value], *static: Hashable
+    ) -> Callable[..., Value]:
         """`function(self, *static, ...)`, without the options that a transform forbids."""
         return self._programs.fetch(
             (function, static),
@@ -207,7 +207,7 @@ class Executables:
     def _for_few_calls(self) -> Options:
         return UNOPTIMISED if self.seconds(jets=False) < UNOPTIMISED_SECONDS else WIDE
 
-    def _jit(self, function: Callable[..., Value], options: Options) -> Callable[..., Value]:
+    def _jit[Value](self, function: Callable[..., Value], options: Options) -> Callable[..., Value]:
         jit = functools.partial(jax.jit, lenient_promotion()(function), compiler_options=options)
         if self.devices:
             return jit(out_shardings=NamedSharding(placement.mesh(self.devices), WHOLE))

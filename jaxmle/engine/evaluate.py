@@ -11,13 +11,13 @@ from jaxmle.engine.kernels import Inputs, PerFit, input_axes
 from jaxmle.engine.problem import Problem
 from jaxmle.objective.objective import Objective
 from jaxmle.objective.plan import Plan
-from jaxmle.solver.arrays import Numeric, Tree
+from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.records import QuadraticModel
 
 MOST_LANES = 2048  # of a block, since a function may need much more memory than W does
 
 
-def call(problem: Problem, function: Callable[..., Tree], *arrays: Numeric) -> Tree:
+def call[Tree](problem: Problem, function: Callable[..., Tree], *arrays: Numeric) -> Tree:
     """`function(objective, *arrays)` for a single fit, as NumPy arrays.
 
     It is compiled once for each function, so a function must not be made anew for each call.
@@ -25,7 +25,7 @@ def call(problem: Problem, function: Callable[..., Tree], *arrays: Numeric) -> T
     return _call(problem, problem.executables.general, function, *arrays)
 
 
-def call_each(
+def call_each[Tree](
     problem: Problem,
     function: Callable[..., Tree],
     *arrays: Numeric,
@@ -63,19 +63,21 @@ def as_written_along(problem: Problem, x: np.ndarray, direction: np.ndarray) -> 
     return _call(problem, problem.executables.as_written, Objective.expand_along, x, direction)
 
 
-def with_objective(
+def with_objective[Tree](
     plan: Plan, function: Callable[..., Tree], inputs: Inputs, *arrays: Numeric
 ) -> Tree:
     return function(Objective(plan, plan.prepare(inputs)), *arrays)
 
 
-def _call(problem: Problem, plan: Plan, function: Callable[..., Tree], *arrays: Numeric) -> Tree:
+def _call[Tree](
+    problem: Problem, plan: Plan, function: Callable[..., Tree], *arrays: Numeric
+) -> Tree:
     program = problem.executables.program(with_objective, plan, function)
     with precision.scope(problem.settings.dtype):
         return jax.tree.map(np.asarray, program(Blocks(problem).shared, *arrays))
 
 
-def _for_lanes(
+def _for_lanes[Tree](
     plan: Plan,
     per_fit: PerFit,
     function: Callable[..., Tree],

@@ -37,7 +37,7 @@ class Executor(abc.ABC):
     def run_ascents(self, fits: np.ndarray, ascents: Ascents) -> np.ndarray:
         """The rows of their solutions."""
 
-    def for_examination(self) -> "Executor":
+    def for_examination(self) -> Executor:
         """The executor for the fits that their first ascent left in doubt."""
         return self
 

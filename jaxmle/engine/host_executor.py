@@ -67,7 +67,7 @@ class HostExecutor(Executor):
         self.known: dict[tuple[Plan, int], Values] = {}
         self.thinning = 1  # while it is above 1, ascents see only a sample of the rows
 
-    def for_examination(self) -> "HostExecutor":
+    def for_examination(self) -> HostExecutor:
         if self.problem.fits is None or self.narrow:
             return self
         return HostExecutor(self.problem.on_one_device(), self.progress, narrow=True)

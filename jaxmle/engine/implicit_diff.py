@@ -11,7 +11,7 @@ from jaxmle.ir import derivatives
 from jaxmle.objective import information
 from jaxmle.objective.objective import Objective
 from jaxmle.objective.plan import Plan
-from jaxmle.solver.arrays import Tree, pairs
+from jaxmle.solver.arrays import pairs
 from jaxmle.solver.maximise import Outcome
 from jaxmle.solver.records import Bounds
 from jaxmle.solver.solution import Solution
@@ -69,7 +69,7 @@ def is_smooth(solution: Solution) -> Array:
     return solution.ok | (solution.status == Status.NOT_IDENTIFIED.value)
 
 
-def stop_gradient_unless(condition: Array, tree: Tree) -> Tree:
+def stop_gradient_unless[Tree](condition: Array, tree: Tree) -> Tree:
     """The same values. Where the condition fails no derivative passes, not even a NaN."""
 
     def cut(array: Array) -> Array:

@@ -17,7 +17,7 @@ from jaxmle.ir.program import Values
 from jaxmle.objective.objective import Objective
 from jaxmle.objective.plan import Plan
 from jaxmle.solver import ascent
-from jaxmle.solver.arrays import Numeric, Tree, array_module
+from jaxmle.solver.arrays import Numeric, array_module
 from jaxmle.solver.records import ASCENT_OPTIONS, Bounds, QuadraticModel, SolverOptions
 from jaxmle.solver.solution import row_length, to_rows
 from jaxmle.solver.status import Cause
@@ -39,7 +39,7 @@ class Data(NamedTuple):
     inputs: Inputs
     known: Values  # what has been prepared already
 
-    def across_lanes(self, width: int, axis: int) -> Callable[..., Tree]:
+    def across_lanes[Tree](self, width: int, axis: int) -> Callable[..., Tree]:
         """A `vmap` for functions of an objective and of arrays whose `axis` is the lanes."""
         plan, per_fit, inputs, known = self
         if width == 1:
@@ -166,11 +166,11 @@ class Ascents(NamedTuple):
         return xp.concatenate([*self, policy], axis=1)
 
     @staticmethod
-    def of(rows: Numeric, size: int) -> "Ascents":
+    def of(rows: Numeric, size: int) -> Ascents:
         ends = np.cumsum([0, size, size, size, ASCENT_OPTIONS, 1]).tolist()
         return Ascents(*(rows[:, a:b] for a, b in itertools.pairwise(ends)))
 
-    def limited(self, max_steps: Numeric) -> "Ascents":
+    def limited(self, max_steps: Numeric) -> Ascents:
         xp = array_module(self.options, max_steps)
         is_shared = isinstance(self.options, np.ndarray) and not self.options.strides[0]
         table = self.options[:1] if is_shared else self.options

@@ -18,7 +18,7 @@ from jaxmle.latent.integral import Mode
 from jaxmle.latent.marginal import MarginalModel, Method
 from jaxmle.model.parameters import Layout
 from jaxmle.objective.objective import Objective
-from jaxmle.solver.arrays import Numeric, Tree, array_module, lenient_promotion, pairs
+from jaxmle.solver.arrays import Numeric, array_module, lenient_promotion, pairs
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Status
 
@@ -44,7 +44,7 @@ def inputs_of(objective: Objective, x: Array) -> list[Numeric]:
     return list(map(objective.evaluate(x, variables).__getitem__, variables))
 
 
-def compiled(function: Callable[..., Tree]) -> Callable[..., Tree]:
+def compiled[Tree](function: Callable[..., Tree]) -> Callable[..., Tree]:
     """A function of a method and of its inputs, compiled once for any number of nodes.
 
     It is compiled again for each value of its keyword `static`, if it has one.

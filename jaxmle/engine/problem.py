@@ -70,10 +70,10 @@ class Problem(NamedTuple):
         shape = (self.fits or 0, self.layout.size)
         return [np.broadcast_to(a, shape) for a in (self.start, self.lower, self.upper)]
 
-    def with_covariance(self, kind: str) -> "Problem":
+    def with_covariance(self, kind: str) -> Problem:
         return self._replace(settings=self.settings._replace(covariance=kind))
 
-    def on_one_device(self) -> "Problem":
+    def on_one_device(self) -> Problem:
         if self.settings.devices is None:
             return self
         executables = executables_for(self.likelihood.traced, self.layout.free, None, True, False)
@@ -122,7 +122,7 @@ class Problem(NamedTuple):
             for a, own, dtype in zip(self.inputs, self.per_fit, self.input_dtypes, strict=True)
         )
 
-    def take(self, index: Numeric) -> "Problem":
+    def take(self, index: Numeric) -> Problem:
         """Some fits of a batch, or with an integer one of them."""
         shape = np.broadcast_to(0, self.fits or 0)[index].shape
         ranks = {slot.label: len(slot.shape) for slot in self.layout.slots}

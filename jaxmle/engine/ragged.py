@@ -22,7 +22,7 @@ from jaxmle.model import binding
 from jaxmle.model.data import Each, column_names, concrete_on_host, numeric, owned
 from jaxmle.model.labels import aligned
 from jaxmle.model.parameters import is_part, own_name
-from jaxmle.solver.arrays import Numeric, Tree, array_module
+from jaxmle.solver.arrays import Numeric, array_module
 from jaxmle.solver.status import Status
 
 Fits = np.ndarray | EllipsisType  # the positions of a problem's fits in the batch, or all
@@ -45,7 +45,7 @@ class Uneven(NamedTuple):
 
 def build_source(
     settings: Settings, data: Any, start: Any, fixed: Any, bounds: Any
-) -> "Problem | Ragged":
+) -> Problem | Ragged:
     if not settings.batch:
         return build_problem(settings, data, start, fixed, bounds)
     columns = {
@@ -64,8 +64,8 @@ def build_source(
 
 
 def update_source(
-    source: "Problem | Ragged", record: Record, data: Any, start: Any, fixed: Any
-) -> "Problem | Ragged":
+    source: Problem | Ragged, record: Record, data: Any, start: Any, fixed: Any
+) -> Problem | Ragged:
     """`update_problem`, where the old data or the new may be ragged."""
     if isinstance(source, Problem):
         # Where a runaway stopped, W may be so flat that rounding alone makes a maximum.
@@ -127,7 +127,7 @@ class Ragged:
             return padded
         return [(fits, self._build(fits, None)) for fits in _members(kinds.ravel())]
 
-    def take(self, index: Numeric) -> "Ragged | Problem":
+    def take(self, index: Numeric) -> Ragged | Problem:
         if np.ndim(index) == 0 and not isinstance(index, slice):
             return dataclasses.replace(self, only=int(index))
 
@@ -172,7 +172,7 @@ class Ragged:
         for fits in _members(sizes):
             try:
                 longer = self._build(fits, sizes[fits[0]])
-            except (TypeError, ValueError):  # if this is no fault of the padding, it comes again
+            except TypeError, ValueError:  # if this is no fault of the padding, it comes again
                 return None
             mask = np.arange(sizes[fits[0]]) < lengths[fits, None]
             problem = padding.masked(longer, labels, mask)
@@ -209,7 +209,7 @@ def one_of(source: Problem | Ragged, fit: int) -> Problem:
         return source.take(fit) if isinstance(source, Problem) else source.one(fit)
 
 
-def merged(source: Problem | Ragged, answer: Callable[[Fits, Problem], Tree]) -> Tree:
+def merged[Tree](source: Problem | Ragged, answer: Callable[[Fits, Problem], Tree]) -> Tree:
     """`answer(fits, problem)` for each group, as one tree of arrays in the batch's order."""
     if isinstance(source, Problem):
         return answer(..., source)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,14 +20,12 @@ from jaxmle.model.tracing import Form, unflatten
 from jaxmle.solver.arrays import Numeric, array_module, lenient_promotion
 from jaxmle.solver.solution import Solution
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 
-
-def _in_own_precision(method: Method) -> Method:
+def _in_own_precision[Method: Callable[..., Any]](method: Method) -> Method:
     """Float64 results on a device would otherwise be cut to float32 by the first operation."""
 
     @functools.wraps(method)
-    def scoped(self: "Record", *arguments: Any) -> Numeric:
+    def scoped(self: Record, *arguments: Any) -> Numeric:
         x = self.solution.x
         if isinstance(x, np.ndarray):
             return method(self, *arguments)
@@ -61,7 +59,7 @@ class Record:
     notes: tuple[str, ...] = ()  # for the summary
     factors: Mapping[str, Any] | None = None  # a loaded fit's weights, frequencies and clusters
     maxima: tuple[Solution, ...] = ()  # from a restart
-    shared: "Record | None" = None  # of the parameters that the fits of a batch have in common
+    shared: Record | None = None  # of the parameters that the fits of a batch have in common
     # The modes of latent variables are in `fixed`. These are their errors, for each array.
     latent_errors: tuple[Numeric | None, ...] = ()
     nodes: int = 1  # of their quadrature
@@ -69,7 +67,7 @@ class Record:
     maximised_out: int = 0  # in the record of those, how many others the fits have in all
 
     @staticmethod
-    def of(problem: Problem, solution: Solution) -> "Record":
+    def of(problem: Problem, solution: Solution) -> Record:
         """The record of a solved problem."""
         if problem.settings.latent:
             solution = with_spreads_held(problem, solution)
@@ -92,7 +90,7 @@ class Record:
 
             shapes = {slot.label: slot.shape for slot in layout.slots}
             with precision.scope(problem.settings.dtype):
-                fixed = tuple(map(each, fixed, shapes.values()))
+                fixed = tuple(map(each, fixed, shapes.values(), strict=False))
                 count, units = each(count, ()), each(units, ())
                 bounds = {
                     label: [each(end, shapes[label]) for end in ends]
@@ -143,7 +141,7 @@ class Record:
         return self.solution.status.shape
 
     @_in_own_precision
-    def take(self, index: Numeric) -> "Record":
+    def take(self, index: Numeric) -> Record:
         return jax.tree.map(
             lambda leaf: leaf[index] if isinstance(leaf, jax.Array) else np.asarray(leaf[index]),
             self,

@@ -108,7 +108,7 @@ def _shaped(flat: Array, shape: Shape) -> Array:
     return flat[: math.prod(shape)].reshape(shape)
 
 
-_sessions: dict[int, "_Session"] = {}
+_sessions: dict[int, _Session] = {}
 _numbers = itertools.count()
 
 

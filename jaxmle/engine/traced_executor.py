@@ -29,7 +29,7 @@ from jaxmle.model.bounds import allows
 from jaxmle.model.lazy import Lazy
 from jaxmle.objective import verification
 from jaxmle.objective.objective import Objective
-from jaxmle.solver.arrays import Numeric, Tree, lenient_promotion, take
+from jaxmle.solver.arrays import Numeric, lenient_promotion, take
 from jaxmle.solver.maximise import Outcome, is_doubtful
 from jaxmle.solver.records import ASCENT_OPTIONS, Bounds, QuadraticModel, SolverOptions
 from jaxmle.solver.solution import STATUS, STEPS, Solution, from_rows, row_length, to_rows
@@ -45,7 +45,7 @@ def solve_traced(problem: Problem, options: SolverOptions) -> Solution:
     return for_all_fits(problem, _solve, (options, problem.settings.covariance))
 
 
-def for_all_fits(
+def for_all_fits[Tree](
     problem: Problem, function: Callable[..., Tree], static: tuple[Hashable, ...], *own: Numeric
 ) -> Tree:
     """`function(executables, per_fit, *static, inputs, x0, bounds, *own)`, traced only once.
@@ -71,7 +71,9 @@ def in_memory(inputs: Inputs) -> Inputs:
     return tuple(np.asarray(array) if isinstance(array, Lazy) else array for array in inputs)
 
 
-def each_fit(function: Callable[..., Tree], per_fit: PerFit, inputs: Inputs, *own: Numeric) -> Tree:
+def each_fit[Tree](
+    function: Callable[..., Tree], per_fit: PerFit, inputs: Inputs, *own: Numeric
+) -> Tree:
     """`function(inputs, *own)` over the leading axis of fits."""
     if len(jax.tree.leaves(own)[0]) == 1:
         return take(function(lane_inputs(inputs, per_fit, 0), *take(own, 0)), None)
@@ -229,7 +231,9 @@ def _in_lanes(
 
     @mapped.def_vmap
     @lenient_promotion()
-    def _(size: int, batched: Sequence[Tree], inputs: Inputs, rows: Array) -> tuple[Array, bool]:
+    def _[Tree](
+        size: int, batched: Sequence[Tree], inputs: Inputs, rows: Array
+    ) -> tuple[Array, bool]:
         count = rows.shape[-2]
 
         def merged(array: Array, outer: bool, inner: bool) -> Array:

@@ -62,7 +62,7 @@ def warm_started(problem: Problem) -> Problem:
 def _traced(
     executables: Executables,
     per_fit: PerFit,
-    stage: "_Stage",
+    stage: _Stage,
     inputs: Inputs,
     x0: Array,
     bounds: Bounds,

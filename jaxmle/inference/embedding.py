@@ -37,7 +37,7 @@ class Given(NamedTuple):
     upper: Numeric
 
     @staticmethod
-    def of(null: Record, top: Solution, problem: Problem) -> "Given":
+    def of(null: Record, top: Solution, problem: Problem) -> Given:
         xp = array_module(top.x, problem.lower, problem.upper)
         ends = (xp.broadcast_to(end, top.x.shape) for end in (problem.lower, problem.upper))
         parts = nesting.scalars_of(null), null.solution.loglik, top.x, scales_of(top), *ends
@@ -59,7 +59,7 @@ class ByValues:
     guesses: tuple[nesting.Guess, ...]
 
     @staticmethod
-    def between(null: Layout, alternative: Layout) -> "ByValues":
+    def between(null: Layout, alternative: Layout) -> ByValues:
         both = (nesting.guesses(null, null.names, alternative, far) for far in (False, True))
         return ByValues(tuple(itertools.islice(itertools.chain(*both), MOST_GUESSES)))
 

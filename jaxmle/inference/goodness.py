@@ -103,12 +103,12 @@ class _Tests(NamedTuple):
     lower_tail: np.ndarray  # of the whole; at least the chance of so small a statistic
 
     @staticmethod
-    def blank(fits: int, terms: int) -> "_Tests":
+    def blank(fits: int, terms: int) -> _Tests:
         numbers = np.full((3, fits, terms + 1), np.nan)
         method = np.full(fits, "not tested: no maximum", object)
         return _Tests(numbers[0], numbers[1], numbers[2], method, np.ones(fits))
 
-    def put(self, fits: np.ndarray, other: "_Tests") -> None:
+    def put(self, fits: np.ndarray, other: _Tests) -> None:
         for ours, theirs in zip(self, other, strict=True):
             ours[fits] = theirs
 

@@ -20,7 +20,7 @@ from jaxmle.inference.embedding import ByRows, ByValues, Given, Place, Targets
 from jaxmle.inference.ratio import Ratio
 from jaxmle.inference.same_data import Sourced, require_same_batches, require_same_shape
 from jaxmle.inference.simulation import Simulate
-from jaxmle.solver.arrays import Numeric, Tree, lenient_promotion, put, select, take
+from jaxmle.solver.arrays import Numeric, lenient_promotion, put, select, take
 
 MOST_REFUSALS = 3  # if so many fits are refused before any is tested, the fault is the models'
 MOST_ELEMENTS = 2**22  # of the derivatives of the null's rows that are held at one time
@@ -158,14 +158,14 @@ def _traced(null: Sourced, alternative: Sourced) -> Ratio:
     return Ratio(jnp.where(known, statistic, np.nan), dof, pvalue, sigma, method)
 
 
-def _call(problem: Problem, function: Callable[..., Tree], *arrays: Numeric) -> Tree:
+def _call[Tree](problem: Problem, function: Callable[..., Tree], *arrays: Numeric) -> Tree:
     """`evaluate.call` or `call_each` in the caller's program. No derivative passes."""
     per_fit = None if problem.fits is None else problem.per_fit
     program = problem.executables.nested(_for_each, function, per_fit)
     return program(*lax.stop_gradient((in_memory(problem.inputs), *map(jnp.asarray, arrays))))
 
 
-def _for_each(
+def _for_each[Tree](
     executables: Executables,
     function: Callable[..., Tree],
     per_fit: PerFit | None,

@@ -115,7 +115,7 @@ class _Search:
     def _value(self, point: np.ndarray) -> float:
         return float(evaluate.call(self.problem, Objective.value, point))
 
-    def _slopes(self, rows: "Rows", point: np.ndarray) -> np.ndarray:
+    def _slopes(self, rows: Rows, point: np.ndarray) -> np.ndarray:
         slopes = evaluate.call(self.problem, Slopes(rows), point)
         return np.where(np.isfinite(np.asarray(slopes)), slopes, 0) * self.scales
 
@@ -137,7 +137,7 @@ class _Search:
                     yield self._moved(self.best, i, value), np.arange(len(every)) != i
 
     def _matched(
-        self, rows: "Rows", target: np.ndarray, start: np.ndarray, free: np.ndarray
+        self, rows: Rows, target: np.ndarray, start: np.ndarray, free: np.ndarray
     ) -> np.ndarray | None:
         from scipy.optimize import least_squares
 
@@ -176,7 +176,7 @@ class _Search:
             point = moved if matches(moved := self._moved(point, i, value)) else point
         return point
 
-    def _lasts(self, rows: "Rows", point: np.ndarray) -> bool:
+    def _lasts(self, rows: Rows, point: np.ndarray) -> bool:
         """Whether the rows also match for other data. With so few, any could be matched."""
         problems = self.null, self.problem
         if all(t.family or not t.observations for p in problems for t in p.likelihood.terms):
@@ -193,7 +193,7 @@ class _Search:
             found.append(evaluate.call(problem._replace(inputs=tuple(inputs)), rows, x))
         return bool(common) and np.allclose(found[0], found[1], self.eps**0.25, equal_nan=True)
 
-    def _held(self, rows: "Rows", point: np.ndarray) -> np.ndarray | None:
+    def _held(self, rows: Rows, point: np.ndarray) -> np.ndarray | None:
         """What stays put as the null's parameters vary; None if the alternative cannot follow."""
         theirs = evaluate.call(self.null, Slopes(rows), np.asarray(self.small.solution.x))
         follows, held = followed(self._slopes(rows, point), theirs)

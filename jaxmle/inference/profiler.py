@@ -33,7 +33,7 @@ class PinnedFits(NamedTuple):
     hessian: np.ndarray
     covariance: np.ndarray
 
-    def put(self, index: np.ndarray, other: "PinnedFits") -> None:
+    def put(self, index: np.ndarray, other: PinnedFits) -> None:
         """Take the rows of `other` that are better."""
         ours = self.value[index]
         better = (

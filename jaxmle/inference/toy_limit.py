@@ -41,7 +41,7 @@ class _Pool:
         self.seeds = np.random.SeedSequence(seed).generate_state(len(points) + 1).tolist()
         self.is_shared = toy_drops.is_density(data.problem)
         points = points if self.is_shared else points[:1]
-        self.samples = list(map(self._drawn, points, self.seeds))
+        self.samples = list(map(self._drawn, points, self.seeds, strict=False))
         if self.is_shared:
             logs = [self._log_likelihoods(point) for point in points]
             self.log_total = np.logaddexp.reduce(logs)

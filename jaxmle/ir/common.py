@@ -12,10 +12,10 @@ import jax
 from jaxmle.ir import compat
 from jaxmle.ir.fingerprint import _Reader
 from jaxmle.ir.program import Builder, Op
-from jaxmle.solver.arrays import Numeric, Tree
+from jaxmle.solver.arrays import Numeric
 
 
-def without_repeats(function: Callable[..., Tree]) -> Callable[..., Tree]:
+def without_repeats[Tree](function: Callable[..., Tree]) -> Callable[..., Tree]:
     """The same function with the same derivatives, as one flat list of distinct operations."""
 
     @functools.wraps(function)

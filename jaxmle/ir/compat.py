@@ -18,14 +18,12 @@ CUSTOM_JVP = "custom_jvp_call"
 # The parameters that hold derivative rules, as Python functions that each trace makes anew.
 RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
 
-# Before JAX 0.12, XLA called the C library for each float64 logarithm and power.
-HAS_VECTOR_LOG = jax.__version_info__ >= (0, 12)
 # What makes XLA's CPU compiler quick. Short sums need no tree of partial sums, each of which is a
-# kernel to compile. Until JAX 0.11 there was also an older code generator, twice as quick.
+# kernel to compile.
 QUICK_COMPILATION: dict[str, object] = {
     "xla_backend_optimization_level": 0,
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
-} | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
+}
 
 # Where the rules of mathematical functions live. Elsewhere in JAX, a rule may wrap a user's.
 _LIBRARY = re.compile(

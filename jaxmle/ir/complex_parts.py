@@ -185,7 +185,7 @@ def _logarithm(z: Parts) -> Parts:
 
 _RULES: dict[str, Callable[..., Parts]] = {
     "abs": _modulus,
-    "add": lambda a, b: Parts(*map(_plus, a, b)),
+    "add": lambda a, b: Parts(*map(_plus, a, b, strict=True)),
     "complex": lambda real, imag: Parts(real.real, imag.real),
     "conj": _conjugate,
     "div": _quotient,
@@ -197,5 +197,5 @@ _RULES: dict[str, Callable[..., Parts]] = {
     "real": lambda z: Parts(z.real),
     "sqrt": lambda z: _exponential(_scaled(0.5, _logarithm(z))),
     "square": lambda z: _product(z, z),
-    "sub": lambda a, b: Parts(*map(_plus, a, map(_minus, b))),
+    "sub": lambda a, b: Parts(*map(_plus, a, map(_minus, b), strict=True)),
 }

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmle.solver.arrays import Tree
-
 Function = Callable[[Array], Array]
 Pair = Callable[[Array], tuple[Array, Array]]  # each result stands for the sum of its elements
 
@@ -63,7 +61,7 @@ def gradient(function: Function, x: Array, forward: bool = False) -> Array:
         ) from error
 
 
-def jacobian(function: Callable[[Array], Tree], x: Array) -> Tree:
+def jacobian[Tree](function: Callable[[Array], Tree], x: Array) -> Tree:
     """Of a function with many results. Two reverse passes stand in for a missing forward mode."""
     with contextlib.suppress(*UNSUPPORTED):
         return jax.jacfwd(function)(x)

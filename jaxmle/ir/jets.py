@@ -7,7 +7,7 @@ derivatives of each operation; this file applies the chain rule to them.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,8 @@ from jax import lax
 
 from jaxmle.ir.operations import LINEAR, REARRANGING, SUMS, is_elementwise
 from jaxmle.ir.program import Op, Program, Values
-from jaxmle.ir.vectorised import is_vector_log
 from jaxmle.solver.arrays import Numeric
 
-Key = TypeVar("Key", bound=Hashable)
 First = dict[int, Numeric]
 Second = dict[tuple[int, int], Numeric]  # the larger index comes first
 
@@ -57,11 +55,11 @@ def propagate(
     return values, jets
 
 
-def scaled(factor: Numeric, parts: dict[Key, Numeric]) -> dict[Key, Numeric]:
+def scaled[Key: Hashable](factor: Numeric, parts: dict[Key, Numeric]) -> dict[Key, Numeric]:
     return {key: lax.mul(factor, part) for key, part in parts.items()}
 
 
-def added(groups: Iterable[dict[Key, Numeric]]) -> dict[Key, Numeric]:
+def added[Key: Hashable](groups: Iterable[dict[Key, Numeric]]) -> dict[Key, Numeric]:
     sums: dict[Key, Numeric] = {}
     for group in groups:
         for key, part in group.items():
@@ -97,7 +95,7 @@ def _elementwise(op: Op, arguments: list[Numeric], result: Numeric, incoming: li
         first = scaled(inverse, added([da.first, scaled(minus, db.first)]))
         bend = cross(first, _negated(db.first))
         return Jet(first, scaled(inverse, added([da.second, scaled(minus, db.second), bend])))
-    if op.name == "log" or is_vector_log(op):
+    if op.name == "log":
         inverse, (da,) = 1 / arguments[0], incoming
         first = scaled(inverse, da.first)
         return Jet(first, added([scaled(inverse, da.second), square(_negated(first), first)]))
@@ -108,7 +106,7 @@ def _elementwise(op: Op, arguments: list[Numeric], result: Numeric, incoming: li
     return _chain(lambda *args: op(*args)[0], arguments, incoming)
 
 
-def _negated(parts: dict[Key, Numeric]) -> dict[Key, Numeric]:
+def _negated[Key: Hashable](parts: dict[Key, Numeric]) -> dict[Key, Numeric]:
     return {key: lax.neg(part) for key, part in parts.items()}
 
 
@@ -148,7 +146,7 @@ def _linear(op: Op, arguments: list[Numeric], incoming: list[Jet]) -> list[Jet]:
             # Picking from a parameter array: most derivatives turn out to be zero.
             array = np.broadcast_to(parts[0], np.shape(arguments[0]))
             return [part if part.any() else None for part in REARRANGING[op.name](array, op.params)]
-        return linear(*map(_stand_in, arguments, parts))
+        return linear(*map(_stand_in, arguments, parts, strict=True))
 
     jets = [Jet({}, {}) for _ in op.outputs]
     for order, groups in enumerate(zip(*incoming, strict=True)):

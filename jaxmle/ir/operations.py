@@ -27,7 +27,13 @@ ELEMENTWISE = SUMS | COMPARISONS | {
 
 def _slice(array: np.ndarray, params: compat.Params) -> list[np.ndarray]:
     strides = params["strides"] or [1] * array.ndim
-    return [array[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]]
+    return [
+        array[
+            tuple(
+                map(slice, params["start_indices"], params["limit_indices"], strides, strict=True)
+            )
+        ]
+    ]
 
 
 # These only pick or move elements. The values do the same to a NumPy array.

@@ -32,7 +32,7 @@ class Op(NamedTuple):
     kinds: tuple[jax.core.ShapedArray, ...] = ()  # of the arguments, when it was traced
 
     @staticmethod
-    def of(eqn: core.JaxprEqn, inputs: tuple[int, ...] = ()) -> "Op":
+    def of(eqn: core.JaxprEqn, inputs: tuple[int, ...] = ()) -> Op:
         """With no numbers for its outputs yet."""
         kinds = tuple(map(type_of, eqn.invars))
         return Op(eqn.primitive, eqn.params, inputs, (), bool(eqn.effects), kinds)
@@ -60,7 +60,7 @@ class Program:
     # The operations that a rewrite has replaced, by the variable that stands for their result.
     replaced: dict[int, Op] = dataclasses.field(default_factory=dict)
 
-    def as_written(self) -> "Program":
+    def as_written(self) -> Program:
         """The same program without the rewrites."""
         ops = [self.replaced.get(op.outputs[0], op) if op.outputs else op for op in self.ops]
         return dataclasses.replace(self, ops=ops, replaced={})

@@ -7,7 +7,7 @@ The rewritten operations are appended to a copy of the program, beside the origi
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -36,10 +36,7 @@ class Summand(Protocol):
     def renumbered(self, new: Callable[[int], int]) -> Self: ...
 
 
-Term = TypeVar("Term", bound=Summand)
-
-
-class Part(NamedTuple, Generic[Term]):
+class Part[Term: Summand](NamedTuple):
     """Terms that are summed together: at once, or if they have `cuts`, one block at a time."""
 
     terms: list[Term]
@@ -53,7 +50,7 @@ class Part(NamedTuple, Generic[Term]):
         return -(-self.length // self.block // thinning)
 
 
-class Summation(Generic[Term]):
+class Summation[Term: Summand]:
     """`block_elements` is the size to aim for, in no fewer than `fewest_rows` rows."""
 
     def __init__(

@@ -260,7 +260,7 @@ def _product(r: _Request) -> Recipe | None:
             sources.append((r.op.inputs[side], _merged(len(shape), given, free)))
 
     def add_products(*factors: Numeric) -> Numeric:
-        total = _folded(lax.add, *map(jnp.multiply, factors[::2], factors[1::2]))
+        total = _folded(lax.add, *map(jnp.multiply, factors[::2], factors[1::2], strict=True))
         return total.astype(r.op.params["preferred_element_type"] or total.dtype)
 
     return (add_products, sources) if sources else None

@@ -15,12 +15,12 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxmle.distributions.gamma import SHIFT, stirling_series
 from jaxmle.distributions.special import HALF_LOG_2PI, one_step, polynomial, with_partials
-from jaxmle.ir import compat
-from jaxmle.ir.program import Op
 
 
-def _log(x: Array, excess: Array) -> Array:
-    """log x, given x - 1 as well. Right to three units in the last place."""
+@with_partials(lambda x: 1 / (1 + x))
+def vector_log1p(excess: Array) -> Array:
+    """Right to three units in the last place."""
+    x = 1 + excess
     bits = lax.bitcast_convert_type(x, np.int64)
     exponent = (bits - np.float64(math.sqrt(0.5)).view(np.int64)) >> 52
     mantissa = lax.bitcast_convert_type(bits - (exponent << 52), np.float64)
@@ -33,36 +33,9 @@ def _log(x: Array, excess: Array) -> Array:
 
 
 @jax.custom_jvp
-def vector_log(x: Array) -> Array:
-    return _log(x, x - 1)
-
-
-@jax.custom_jvp
-def vector_log1p(x: Array) -> Array:
-    return _log(1 + x, x)
-
-
-@vector_log1p.defjvp
-def _vector_log1p_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return vector_log1p(*primals), tangents[0] / (1 + primals[0])
-
-
-@vector_log.defjvp
-def _vector_log_rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return vector_log(*primals), tangents[0] / primals[0]
-
-
-def is_vector_log(op: Op) -> bool:
-    return (compat.library_rule(op.params) or "").startswith(_vector_log_rule.__name__ + " ")
-
-
-_logarithm: Callable[[Array], Array] = jnp.log if compat.HAS_VECTOR_LOG else vector_log
-
-
-@jax.custom_jvp
 def vector_power(base: Array, exponent: Array) -> Array:
     """Right to about as many units in the last place as the logarithm of the result is large."""
-    size = jnp.exp(jnp.where(exponent == 0, 0, exponent * _logarithm(jnp.abs(base))))
+    size = jnp.exp(jnp.where(exponent == 0, 0, exponent * jnp.log(jnp.abs(base))))
     remainder = exponent - 2 * jnp.floor(exponent / 2)
     sign = jnp.where(remainder == 0, 1, jnp.where(remainder == 1, -1, np.nan))
     return jnp.where(base < 0, sign * size, jnp.where(base == 1, 1, size))
@@ -78,7 +51,7 @@ def _vector_power_rule(
             tangents[0] * (exponent * vector_power(base, jnp.where(exponent == 0, 1, exponent) - 1))
         )
     if not isinstance(tangents[1], SymbolicZero):
-        parts.append(tangents[1] * (power * _logarithm(jnp.where(base == 0, 1, base))))
+        parts.append(tangents[1] * (power * jnp.log(jnp.where(base == 0, 1, base))))
     return power, functools.reduce(jnp.add, parts)
 
 
@@ -92,7 +65,7 @@ def _log_gamma(x: Array) -> Array:
     turn = jnp.where(reflected, jnp.abs(x - jnp.round(x)), 0.5)
     sine = jnp.where(reflected, turn * polynomial(turn * turn, _SINE), 1)  # sin(πx) / π
     series = HALF_LOG_2PI + stirling_series(1 / raised)
-    value = (raised - 0.5) * (_logarithm(raised) - 1) + (series - 0.5) - _logarithm(rising / sine)
+    value = (raised - 0.5) * (jnp.log(raised) - 1) + (series - 0.5) - jnp.log(rising / sine)
     return jnp.where(x == np.inf, x, jnp.where(reflected, -value, value))
 
 
@@ -149,7 +122,6 @@ REPLACEMENTS: dict[str, Callable[..., Array]] = {
     "atan2": vector_atan2,
     "erf": vector_erf,
     "lgamma": vector_log_gamma,
-    "log": _logarithm,
     "log1p": vector_log1p,
     "pow": _power,
 }

@@ -8,7 +8,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from scipy import sparse
 from jaxmle.ir.operations import is_elementwise
 from jaxmle.ir.program import Op, Program, Values
 
-Reads: TypeAlias = sparse.csr_array  # a row for each element, and a column for each latent variable
+type Reads = sparse.csr_array  # a row for each element, and a column for each latent variable
 
 MOST_READS = 50_000_000  # in one array
 MOST_DENSE = 2000  # latent variables that may be examined one at a time

@@ -14,7 +14,6 @@ from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
 from jaxmle.ir.common import without_repeats
-from jaxmle.solver.arrays import Tree
 
 Function = Callable[..., Array]
 
@@ -44,7 +43,7 @@ def staged(function: Function, parameters: Collection[int]) -> Function:
     return _with_rule(function, parameters, first)
 
 
-def _once(function: Callable[..., Tree]) -> Callable[..., Tree]:
+def _once[Tree](function: Callable[..., Tree]) -> Callable[..., Tree]:
     """Traced once, and with nothing computed twice."""
     return jax.jit(without_repeats(function))
 

@@ -4,6 +4,7 @@ import difflib
 import inspect
 import math
 import numbers
+from annotationlib import Format
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -117,7 +118,7 @@ class Signature:
         self.function, self.role = function, role
         self.given: list[str] = []  # the user's order of names, which `**kwargs` would show
         self.labels: dict[str, Labels] = {}  # of the elements of parameters, from the first start
-        declared = inspect.signature(function).parameters.values()
+        declared = inspect.signature(function, annotation_format=Format.STRING).parameters.values()
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in declared)
         self.named = {
             p.name: p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)

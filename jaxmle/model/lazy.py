@@ -42,7 +42,7 @@ def is_stored(value: object) -> bool:
 class Lazy:
     """Some rows of a stored array. Indexing picks among them, and `numpy.asarray` reads them."""
 
-    def __init__(self, reader: "Reader", rows: np.ndarray | None = None) -> None:
+    def __init__(self, reader: Reader, rows: np.ndarray | None = None) -> None:
         self.reader, self.rows, self.dtype = reader, rows, reader.dtype
         length, *rest = reader.shape
         self.shape = (length if rows is None else len(rows), *rest)
@@ -51,7 +51,7 @@ class Lazy:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: int | slice | np.ndarray) -> "Lazy | np.ndarray":
+    def __getitem__(self, index: int | slice | np.ndarray) -> Lazy | np.ndarray:
         if self.rows is not None:
             rows = self.rows[index]
         elif isinstance(index, slice):

@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,8 +14,6 @@ from jax.tree_util import PyTreeDef
 from jaxmle.model.binding import suggestion
 from jaxmle.model.tracing import Form, Slot, unflatten
 from jaxmle.solver.arrays import Numeric, array_module
-
-Value = TypeVar("Value")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +80,7 @@ class Layout:
             )
         return first
 
-    def by_name(self, names: Sequence[str], values: Sequence[Value]) -> dict[str, Value]:
+    def by_name[Value](self, names: Sequence[str], values: Sequence[Value]) -> dict[str, Value]:
         """A dict of something for each of these scalars, in which `b[2]` finds a labelled one."""
         found = ByName.tree_unflatten((names, self.slots), values)
         return found if any(slot.labels for slot in self.slots) else dict(found)
@@ -179,7 +177,7 @@ def own_name(name: str, slots: Sequence[Slot]) -> str:
 
 
 @jax.tree_util.register_pytree_node_class
-class ByName(dict[str, Value]):
+class ByName[Value](dict[str, Value]):
     """A dict by scalar name that also answers to the other spellings of a labelled element."""
 
     slots: Sequence[Slot] = ()
@@ -195,7 +193,7 @@ class ByName(dict[str, Value]):
     @classmethod
     def tree_unflatten(
         cls, names: tuple[Sequence[str], Sequence[Slot]], values: Sequence[Value]
-    ) -> "ByName[Value]":
+    ) -> ByName[Value]:
         found = cls(zip(names[0], values, strict=True))
         found.slots = names[1]
         return found

@@ -3,15 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxmle.model.data import concrete_on_host
 from jaxmle.model.terms import Term
 from jaxmle.solver.arrays import Numeric, array_module
-
-Item = TypeVar("Item")
 
 
 class Member(NamedTuple):
@@ -26,7 +24,7 @@ class Member(NamedTuple):
     labels_span: range | None = None  # which of those are its own, if not all
     copies: int | None = None  # the position of how often a bootstrap drew each row's cluster
 
-    def overlaps(self, other: "Member") -> bool:
+    def overlaps(self, other: Member) -> bool:
         """Whether two terms read some row in common."""
         if self.table is None or self.table != other.table:
             return False
@@ -123,7 +121,9 @@ def same_rows(frequencies: Sequence[Numeric]) -> Numeric:
     return equal.argmax(axis=0)[None] == np.arange(len(frequencies))[:, None, None]
 
 
-def connected(items: Sequence[Item], linked: Callable[[Item, Item], bool]) -> list[list[Item]]:
+def connected[Item](
+    items: Sequence[Item], linked: Callable[[Item, Item], bool]
+) -> list[list[Item]]:
     """The groups that some pairwise links make, each in the order given."""
     group = list(range(len(items)))
     for i, j in itertools.combinations(range(len(items)), 2):

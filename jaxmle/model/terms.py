@@ -58,7 +58,7 @@ class Term(NamedTuple):
         factors = [v for v in (self.factor, self.frequency) if v is not None]
         return [self.rows, *factors, *(v for product in self.information for v in product)]
 
-    def renumbered(self, new: Callable[[int], int]) -> "Term":
+    def renumbered(self, new: Callable[[int], int]) -> Term:
         """The same term in a rewritten program."""
         return self._replace(
             rows=new(self.rows),

@@ -63,7 +63,7 @@ class TracedModel:
     data: tuple[tuple[str, PyTreeDef], ...]
     code: Hashable = dataclasses.field(compare=False)  # of the user's function
     # For a marginal likelihood: the model that it integrates, and about how often it evaluates it.
-    joint: "TracedModel | None" = dataclasses.field(default=None, compare=False)
+    joint: TracedModel | None = dataclasses.field(default=None, compare=False)
     repeats: int = dataclasses.field(default=1, compare=False)
 
     @property
@@ -194,7 +194,7 @@ def follows_its_argument(function: Callable[[jax.Array], Any], example: jax.Arra
     """
     try:
         closed = jax.make_jaxpr(function)(example)
-    except (TypeError, ValueError, IndexError):
+    except TypeError, ValueError, IndexError:
         return False
     builder = Builder()
     argument = builder.new_input(closed.jaxpr.invars[0].aval)
@@ -256,7 +256,7 @@ def _find_forms(
     ]
     try:
         return forms, *_trace_as(model, arguments, forms)
-    except (TypeError, ValueError, IndexError):
+    except TypeError, ValueError, IndexError:
         pairs = itertools.zip_longest(entries, fitted)
         loosest = [Form.FLOAT if free else _loosest(entry) for entry, free in pairs]
         if forms == loosest:
@@ -268,7 +268,7 @@ def _find_forms(
             for form in map(Form, range(strictest[i], limit)):
                 try:
                     found = _trace_as(model, arguments, [*forms[:i], form, *forms[i + 1 :]])
-                except (TypeError, ValueError, IndexError):
+                except TypeError, ValueError, IndexError:
                     continue
                 forms[i] = form
                 break

@@ -16,7 +16,6 @@ from jaxmle.ir.program import Values
 from jaxmle.ir.row_blocks import Part
 from jaxmle.model.terms import Term
 from jaxmle.objective.plan import INVALID, Plan
-from jaxmle.solver.arrays import Tree
 from jaxmle.solver.records import QuadraticModel
 
 MOST_UNSUMMED = 4096
@@ -104,7 +103,7 @@ class Objective:
         value, score, hessian = self.total(expand, chosen)
         return QuadraticModel(self._checked(value), score, -hessian)
 
-    def total(
+    def total[Tree](
         self, function: Callable[[Part[Term], Values], Tree], chosen: Choice = _every
     ) -> Tree:
         """The sum, over all blocks of the chosen terms, of a function that returns arrays."""
@@ -116,7 +115,7 @@ class Objective:
         sums = [self._over_blocks(part, function) for part in parts if part.terms]
         return functools.reduce(_add, sums)
 
-    def _over_blocks(
+    def _over_blocks[Tree](
         self, part: Part[Term], function: Callable[[Part[Term], Values], Tree]
     ) -> Tree:
         share = self.prepared.get(SHARE)
@@ -226,7 +225,7 @@ def counted(part: Part[Term], term: Term, values: Values, arrays: list[Array]) -
     return arrays
 
 
-def _add(a: Tree, b: Tree) -> Tree:
+def _add[Tree](a: Tree, b: Tree) -> Tree:
     return jax.tree.map(jnp.add, a, b)
 
 
@@ -261,7 +260,9 @@ def _sum_stacked(arrays: list[Array]) -> list[Array]:
 @jax.custom_jvp
 def _sum_together(arrays: list[Array]) -> list[Array]:
     zeros = [np.zeros((), array.dtype) for array in arrays]
-    return lax.reduce(arrays, zeros, lambda a, b: list(map(lax.add, a, b)), range(arrays[0].ndim))
+    return lax.reduce(
+        arrays, zeros, lambda a, b: list(map(lax.add, a, b, strict=True)), range(arrays[0].ndim)
+    )
 
 
 @_sum_together.defjvp
@@ -269,7 +270,7 @@ def _sum_apart(
     primals: tuple[list[Array]], tangents: tuple[list[Array]]
 ) -> tuple[list[Array], list[Array]]:
     # JAX cannot transpose a joint reduction.
-    return _sum_together(*primals), list(map(jnp.sum, *tangents))
+    return _sum_together(*primals), list(map(jnp.sum, *tangents, strict=True))
 
 
 def _stand_in(term: Term, values: Values, exact: Array | bool) -> Array:

@@ -3,15 +3,14 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 # A NumPy array, a JAX array or a tracer. Type checkers cannot follow code that takes all three.
-Numeric: TypeAlias = Any
-Tree = TypeVar("Tree")
+type Numeric = Any
 
 
 def array_module(*arrays: object) -> ModuleType:
@@ -34,7 +33,7 @@ def full_products() -> contextlib.AbstractContextManager[object]:
     return jax.default_matmul_precision("highest")
 
 
-def while_loop(
+def while_loop[Tree](
     xp: ModuleType, condition: Callable[[Tree], Numeric], body: Callable[[Tree], Tree], state: Tree
 ) -> Tree:
     """`lax.while_loop`, or on NumPy the same loop in Python."""
@@ -45,7 +44,7 @@ def while_loop(
     return state
 
 
-def select(condition: Numeric, chosen: Tree, otherwise: Tree) -> Tree:
+def select[Tree](condition: Numeric, chosen: Tree, otherwise: Tree) -> Tree:
     """`where` over records whose last axis is the lanes."""
     if type(condition) is np.ndarray and condition.all():
         return chosen
@@ -53,12 +52,12 @@ def select(condition: Numeric, chosen: Tree, otherwise: Tree) -> Tree:
     return jax.tree.map(lambda a, b: where(condition, a, b), chosen, otherwise)
 
 
-def take(records: Tree, index: Numeric) -> Tree:
+def take[Tree](records: Tree, index: Numeric) -> Tree:
     """Some rows of every array in a record."""
     return jax.tree.map(lambda array: array[index], records)
 
 
-def put(records: Tree, index: Numeric, rows: Tree) -> None:
+def put[Tree](records: Tree, index: Numeric, rows: Tree) -> None:
     """Overwrite some rows of every NumPy array in a record."""
     for array, new in zip(jax.tree.leaves(records), jax.tree.leaves(rows), strict=True):
         array[index] = new

@@ -62,7 +62,7 @@ def invert(matrix: Numeric, held: Numeric) -> tuple[Numeric, Numeric]:
     if len(matrix) <= LARGEST_SWEPT:
         inverse, deficit = _sweep(matrix, least_pivots)
     elif xp is np:
-        found = map(_by_cholesky, np.moveaxis(matrix, -1, 0), least_pivots.T)
+        found = map(_by_cholesky, np.moveaxis(matrix, -1, 0), least_pivots.T, strict=True)
         inverses, deficit = map(np.array, zip(*found, strict=True))
         inverse = np.moveaxis(inverses, 0, -1)
     else:

@@ -78,10 +78,10 @@ class Lanes(NamedTuple):
     x0: np.ndarray  # the user's start, which is the only clue to each coordinate's scale
     bounds: Bounds
 
-    def take(self, index: np.ndarray) -> "Lanes":
+    def take(self, index: np.ndarray) -> Lanes:
         return Lanes(self.executor, *take(self[1:], index))
 
-    def on_side_of(self, x: np.ndarray) -> "Lanes":
+    def on_side_of(self, x: np.ndarray) -> Lanes:
         """With bounds that keep a jump from `x` on its own side of every pole."""
         if self.executor.poles is None:
             return self

@@ -55,12 +55,12 @@ class Solution(NamedTuple):
         lengths = xp.where(errors > 0, errors, 0)
         return lengths[..., None] * xp.eye(errors.shape[-1], dtype=errors.dtype)
 
-    def as_batch(self) -> "Solution":
+    def as_batch(self) -> Solution:
         """On the host, with a leading axis of fits even if there is only one."""
         solution = Solution(*map(np.asarray, self))
         return solution if solution.status.ndim else solution.take(None)
 
-    def take(self, index: Numeric) -> "Solution":
+    def take(self, index: Numeric) -> Solution:
         return Solution(*[field[index] for field in self])
 
 

@@ -17,7 +17,6 @@ from jaxmle.ir.vectorised import (
     vector_atan,
     vector_atan2,
     vector_erf,
-    vector_log,
     vector_log1p,
     vector_log_gamma,
     vector_power,
@@ -66,7 +65,6 @@ def test_vectorised_logarithm_and_power(options):
     base, exponent = np.meshgrid([-2.5, -1, 0, 0.3, 1, 7, 1e8, np.nan], [-3, -0.5, 0, 1, 2, 2.5, 3])
     with np.errstate(all="ignore"):
         assert_allclose(jax.jit(vector_log1p, compiler_options=options)(x), np.log1p(x), rtol=1e-15)
-        assert_allclose(jax.jit(vector_log, compiler_options=options)(x), np.log(x), rtol=1e-15)
         assert_allclose(
             jax.jit(vector_power, compiler_options=options)(base, exponent),
             base**exponent,

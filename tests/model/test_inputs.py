@@ -209,3 +209,11 @@ def test_later_edits_of_the_data_change_nothing():
     y[:] = 0
     assert_array_equal(fit.interval("a"), before)
     assert_same(fit.refit(), clean())
+
+
+def test_annotations_of_a_model_are_not_evaluated():
+    def model(x: Imported, mu: ForCheckersAlone):  # noqa: F821
+        return -0.5 * (x - mu) ** 2
+
+    fit = jm.fit(model, {"x": np.array([1.0, 2.0, 6.0])}, {"mu": 0.0})
+    assert fit.values["mu"] == pytest.approx(3)
