@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxmle.distributions.special import (
     HALF_LOG_2PI,
+    LOG1P_OVER,
     LOG1P_REST,
     NEAR,
     SHORT,
@@ -27,9 +28,11 @@ from jaxmle.distributions.special import (
     penalty,
     polynomial,
     quotient,
+    series,
     with_partials,
     with_series,
     with_value,
+    xlogy,
     zero_where,
 )
 
@@ -80,6 +83,27 @@ def log_beta(a: Array, b: Array) -> Array:
     return jnp.where(
         large & (high == np.inf), -np.inf, lax.lgamma(low) + jnp.where(large, ratio, plain)
     )
+
+
+@one_step
+def _digamma_rest(a: Array) -> Array:
+    """ψ(a) - log a."""
+    raised = jnp.where(a < SHIFT, a + SHIFT, a)
+    low, inverse = jnp.where(a < SHIFT, a, 1), 1 / raised
+    shift = jnp.log(low + SHIFT) - jnp.log(low) - sum(1 / (low + k) for k in range(SHIFT))
+    rest = series(tuple(-(2 * k + 1) * c for k, c in enumerate(_STIRLING)))(inverse * inverse)
+    return inverse * (inverse * rest - 0.5) + jnp.where(a < SHIFT, shift, 0)
+
+
+def _log_beta_slope(a: Array, b: Array) -> Array:
+    """ψ(a) - ψ(a + b)."""
+    gap = jnp.log1p(jnp.where(b < a, b, 0) * (1 / a))
+    gap += jnp.where(b < a, 0, jnp.log(a + b) - jnp.log(a))
+    return _digamma_rest(a) - _digamma_rest(a + b) - gap
+
+
+# For positive arguments. JAX's derivatives of a gamma function are long, and slow to compile.
+smooth_log_beta = with_partials(_log_beta_slope, lambda a, b: _log_beta_slope(b, a))(log_beta)
 
 
 def log_gamma_bend(u: Array) -> Array:
@@ -210,8 +234,15 @@ def log_rescaled_poisson(count: Array, mean: Array, alpha: Ratio) -> Array:
 
 def log_negative_binomial(count: Array, mean: Array, alpha: Ratio) -> Array:
     """The log-probability at the variance mean + alpha mean². No part of it is positive."""
-    top, bottom = alpha
+    (top, bottom), still = alpha, lax.stop_gradient(mean)
     at_count = bottom + top * count
     widening = 0.5 * (jnp.log(at_count) - jnp.log(bottom))
     rests = _stirling_rest(at_count, top) - _stirling_rest(bottom, top)
-    return log_rescaled_poisson(count, mean, alpha) + zero_where(count == 0, rests - widening)
+    value = log_rescaled_poisson(count, still, alpha) + zero_where(count == 0, rests - widening)
+    # The derivatives in the mean come from a far shorter formula: the change from `still`.
+    shift = mean - still
+    relative = shift * divide(1.0, bottom + top * still)
+    moved = still + shift * divide(bottom, bottom + top * mean)
+    # The shift is zero, so these terms give the first seven derivatives exactly.
+    fall = bottom * relative * series(LOG1P_OVER[:7])(top * relative)
+    return with_value(value, value + (xlogy(count, moved) - xlogy(count, still) - fall))

@@ -14,6 +14,7 @@ from jaxmle.distributions.gamma import (
     log_gamma_bend,
     pivot_of,
     poisson_peak,
+    smooth_log_beta,
 )
 from jaxmle.distributions.incomplete import log_beta_tails, log_gamma_tails
 from jaxmle.distributions.special import (
@@ -235,7 +236,8 @@ class Beta(Family):
         binomial = log_binomial(a, b, b * x - a * (1 - x), (a * log_x, b * log_y))
         less, more = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
         factor = jnp.log(less) - jnp.log1p(divide(less, more))
-        return binomial + factor + (at_zero + at_one - log_x - log_y)
+        formula = a * log_x + b * log_y - smooth_log_beta(a, b)
+        return with_value(binomial + factor, formula) + (at_zero + at_one - log_x - log_y)
 
     def _tails(self, x: Array) -> Tails:
         log_mean = jnp.log(self.b) + jnp.log(x) - jnp.log1p(-x)

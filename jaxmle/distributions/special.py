@@ -65,8 +65,16 @@ def with_partials(*partials: Elementwise | None) -> Callable[[Elementwise], Elem
 
 
 def one_step(function: Elementwise) -> Elementwise:
-    """Have a long function of one argument differentiated once, and not for each parameter."""
-    return with_partials(lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1])(function)
+    """Have a long function of one argument differentiated once, and not for each parameter.
+
+    Its derivatives are such functions too, which keeps those of high order short.
+    """
+
+    @functools.cache
+    def slope() -> Elementwise:
+        return one_step(lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1])
+
+    return with_partials(lambda x: slope()(x))(function)
 
 
 @with_partials(None, lambda value, formula: jnp.ones_like(formula))

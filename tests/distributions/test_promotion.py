@@ -21,6 +21,7 @@ def peak(p):
 
 MAKERS = {
     "Bernoulli": lambda p: jd.Bernoulli(logits=p),
+    "Bernstein": lambda p: jd.Bernstein([p, 1], 0, 2),
     "Beta": lambda p: jd.Beta(p, ROW),
     "Binned": lambda p: jd.Binned(jd.Extended([p, 3], peak(p)), EDGES),
     "Binomial": lambda p: jd.Binomial(ROW, p),
@@ -28,6 +29,7 @@ MAKERS = {
     "Censored": lambda p: jd.Censored(jd.Normal(p), ROW > 1, ROW < 1, ROW),
     "CrystalBall": lambda p: jd.CrystalBall(p, ROW, p, p),
     "Density": lambda p: jd.Density(lambda x: -p * x * ROW, 0, None, EDGES),
+    "DoubleCrystalBall": lambda p: jd.DoubleCrystalBall(p, ROW + 1, p, 3, p, p),
     "Exponential": jd.Exponential,
     "Extended": lambda p: jd.Extended([p, 3], peak(p)),
     "Foreign": lambda p: jd.Foreign(numpyro.Normal(p, 1.0)),
@@ -43,14 +45,16 @@ MAKERS = {
     "NegativeBinomial": lambda p: jd.NegativeBinomial(ROW, alpha=p),
     "Normal": lambda p: jd.Normal(ROW, p),
     "Poisson": lambda p: jd.Poisson([p, 1]),
+    "Product": lambda p: jd.Product(peak(p)),
     "StudentT": lambda p: jd.StudentT(p, ROW, p),
     "Template": lambda p: jd.Template([p], [ROW]),
     "Truncated": lambda p: jd.Truncated(jd.Normal(p), ROW),
     "Uniform": lambda p: jd.Uniform(p, ROW),
     "Voigt": lambda p: jd.Voigt(ROW, p, p),
     "Weibull": lambda p: jd.Weibull(p, ROW),
+    "ZeroInflated": lambda p: jd.ZeroInflated(jd.Poisson(ROW), p),
 }
-WITHOUT_CDF = {"Binned", "Multinomial", "MultivariateNormal", "Template"}
+WITHOUT_CDF = {"Binned", "Multinomial", "MultivariateNormal", "Product", "Template"}
 
 
 def test_no_class_is_left_out():
@@ -59,10 +63,7 @@ def test_no_class_is_left_out():
 
 @pytest.fixture
 def newest_rules():
-    """JAX's planned implementation of `custom_jvp`, where it has one."""
-    if "jax_custom_jvp3" not in jax.config.values:
-        yield
-        return
+    """JAX's planned implementation of `custom_jvp`."""
     with contextlib.ExitStack() as stack:
         stack.callback(jax.config.update, "jax_custom_jvp3", jax.config.values["jax_custom_jvp3"])
         jax.config.update("jax_custom_jvp3", True)
