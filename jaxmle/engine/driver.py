@@ -27,7 +27,8 @@ EXAMINED_ELEMENTS = 2**15  # of the Hessians of the fits that are examined toget
 def default_options(settings: Settings, warm: bool = False) -> SolverOptions:
     """`warm` says that the start is probably near the maximum."""
     steps = BATCH_STEPS if settings.batch else SINGLE_STEPS
-    accuracy = tolerances.BATCH_ACCURACY if settings.batch else tolerances.SINGLE_ACCURACY
+    is_costly = settings.batch or settings.latent
+    accuracy = tolerances.BATCH_ACCURACY if is_costly else tolerances.SINGLE_ACCURACY
     return SolverOptions(
         max_steps=steps if settings.max_steps is None else settings.max_steps,
         accuracy=tolerances.FLOAT32_ACCURACY if settings.dtype.itemsize == 4 else accuracy,

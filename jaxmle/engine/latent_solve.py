@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxmle.engine import precision
 from jaxmle.engine.build import update_problem
-from jaxmle.engine.modes import compiled, inputs_at, method_of, peak
+from jaxmle.engine.modes import compiled, compiling_modes, inputs_at, method_of, peak
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.solve import solve
 from jaxmle.latent import quadrature, spreads
@@ -20,9 +20,9 @@ from jaxmle.model import checks
 from jaxmle.model.likelihood import Likelihood
 from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.solution import Solution
+from jaxmle.solver.tolerances import NOTABLE_SHIFT
 
 SETTLED_SHIFT, SETTLED_HEIGHT = 1e-3, 2e-4  # what more nodes may change, in errors and in W
-NOTABLE_SHIFT = 0.3  # errors. So large a bias takes a 95% interval down to 94%.
 STEP = 0.25  # errors, of the differences that give the slope of a correction
 DRAWN_ELEMENTS, FEWEST_DRAWS, MOST_DRAWS = 2_000_000, 16, 1000
 MOST_ROUNDS = 6
@@ -42,7 +42,7 @@ def solve_latent(problem: Problem, warm: bool) -> Integrated:
     if problem.fits is not None or precision.under_transform():
         return Integrated(problem, solve(problem, warm))
     try:
-        solution = solve(problem, warm)
+        solution = _solve_from_mode(problem, warm)
     except ValueError:
         _explain_start(problem)
         raise
@@ -57,9 +57,26 @@ def solve_latent(problem: Problem, warm: bool) -> Integrated:
                 if nodes == method_of(problem).nodes:
                     break
             problem = with_nodes(problem, solution.x, nodes)
-            earlier, solution, shift = solution, solve(problem, warm=True), None
+            earlier, solution, shift = solution, _solve_from_mode(problem, warm=True), None
             solution = solution._replace(steps=np.asarray(solution.steps + earlier.steps))
     return Integrated(problem, solution, *_described(problem, shift))
+
+
+def _solve_from_mode(problem: Problem, warm: bool) -> Solution:
+    """Each evaluation searches for the mode, which takes fewer steps from that of the start."""
+    method, dtype = method_of(problem), problem.settings.dtype
+    with precision.scope(dtype):
+        inputs = inputs_at(problem.layout, problem.inputs, problem.start)
+        mode = peak(method, inputs)
+    if not np.isfinite(mode.penalty):
+        return solve(problem, warm)
+    joint = method.model.joint
+    starts = dict(
+        zip(method.model.positions, joint.unpack(np.asarray(mode.u)).values(), strict=True)
+    )
+    nearer = tuple(starts.get(i, array) for i, array in enumerate(problem.inputs))
+    with compiling_modes(problem, inputs, mode):
+        return solve(problem._replace(inputs=nearer), warm)
 
 
 def with_nodes(problem: Problem, x: np.ndarray, nodes: int) -> Problem:

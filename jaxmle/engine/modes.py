@@ -1,9 +1,12 @@
 """The modes of the latent variables of a solved problem, and their errors."""
 
+import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,20 +47,29 @@ def inputs_of(objective: Objective, x: Array) -> list[Numeric]:
     return list(map(objective.evaluate(x, variables).__getitem__, variables))
 
 
-def compiled[Tree](function: Callable[..., Tree]) -> Callable[..., Tree]:
+class compiled[Tree]:
     """A function of a method and of its inputs, compiled once for any number of nodes.
 
     It is compiled again for each value of its keyword `static`, if it has one.
     """
-    names = [name for name in inspect.signature(function).parameters if name == "static"]
-    program = jax.jit(lenient_promotion()(function), static_argnums=0, static_argnames=names)
 
-    @functools.wraps(function)
-    def call(method: Method, inputs: Sequence[Numeric], *arrays: Tree, **static: object) -> Tree:
-        inputs = inputs[: method.input_count]
-        return program(method._replace(nodes=1), inputs, *arrays, **static)
+    def __init__(self, function: Callable[..., Tree]) -> None:
+        names = [name for name in inspect.signature(function).parameters if name == "static"]
+        self._jit = jax.jit(lenient_promotion()(function), static_argnums=0, static_argnames=names)
 
-    return call
+    def __call__(
+        self, method: Method, inputs: Sequence[Numeric], *arrays: Any, **static: Any
+    ) -> Tree:
+        return self._jit(*self._shared(method, inputs), *arrays, **static)
+
+    def prepare(
+        self, method: Method, inputs: Sequence[Numeric], *arrays: Any, **static: Any
+    ) -> None:
+        """Compile it for such arguments, without running it."""
+        self._jit.lower(*self._shared(method, inputs), *arrays, **static).compile()
+
+    def _shared(self, method: Method, inputs: Sequence[Numeric]) -> tuple[Method, list[Numeric]]:
+        return method._replace(nodes=1), list(inputs[: method.input_count])
 
 
 @compiled
@@ -96,6 +108,21 @@ def find_modes(problem: Problem, solution: Solution) -> tuple[BySlot, BySlot]:
     variables = method.model.joint.program.inputs[: len(layout.slots)]
     modes, errors = (tuple(map(part.get, variables)) for part in found)
     return modes, errors
+
+
+@contextlib.contextmanager
+def compiling_modes(problem: Problem, inputs: Sequence[Numeric], mode: Mode) -> Iterator[None]:
+    """Meanwhile, let another core compile the program that `find_modes` will need."""
+    method, x = method_of(problem), problem.start
+
+    def compile_it() -> None:
+        with precision.scope(problem.settings.dtype):
+            _modes.prepare(method, inputs, mode, x, np.outer(x, x), static=problem.layout)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        compilation = pool.submit(compile_it)
+        yield
+    compilation.result()
 
 
 def uncertainty(

@@ -29,15 +29,17 @@ from jaxmle.model.data import Each
 from jaxmle.model.parameters import Layout, is_part
 from jaxmle.objective.objective import Objective
 from jaxmle.solver import tolerances
-from jaxmle.solver.arrays import pairs
+from jaxmle.solver.arrays import pairs, put, take
+from jaxmle.solver.maximise import RUNAWAY_GAIN
 from jaxmle.solver.records import Bounds, QuadraticModel
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Cause, Status
+from jaxmle.warning import warn
 
 ANCHORS = "(anchors)"  # the name of the outer problem's data
 PILOT = 2048  # fits, which bring the shared parameters near before all the others are asked
 BLOCK_ELEMENTS, WIDEST = 2**15, 512
-MOST_ROUNDS = 8
+MOST_ROUNDS, QUICK_ROUNDS, QUICK_STEPS = 8, 3, 25
 
 
 def check_settings(settings: Settings, given: Sequence[Mapping[str, Any]]) -> None:
@@ -75,38 +77,48 @@ def solve_shared(
     batch = _Batch(source, names)
     ends = batch.pinned(batch.start)
     usable, steps, problem = _is_usable(ends), 0, None
-    if not usable.any():
-        raise ValueError(
-            f"None of the {len(usable):,} fits has a finite W at the start, so nothing determines "
-            "the shared parameters. Fit one of them with jm.fit to see why."
-        )
     for turn in range(MOST_ROUNDS):
         is_pilot = not turn and int(np.count_nonzero(usable)) > 2 * PILOT
+        if not usable.any():
+            raise ValueError(
+                f"None of the {len(usable):,} fits has a smooth maximum with the shared parameters "
+                "held, so nothing determines those. Fit one of them with jm.fit to see why."
+            )
         x = np.where(usable[:, None], ends.x, batch.start)
-        data = {ANCHORS: batch.anchors(x, usable, is_pilot)}
+        data = {ANCHORS: batch.anchors(ends._replace(x=x), usable, is_pilot)}
         if problem is None:
             settings = Settings(batch.model(), "hessian", source.settings.max_steps, x.dtype)
             settings = settings._replace(progress=source.settings.progress)
             problem = build_problem(settings, data, start, fixed, bounds)
         else:
             problem = update_problem(problem, x[usable][0, batch.is_shared], data, None, None)
-        outer = solve(problem, warm=bool(turn))
+        outer = _solve_outer(problem, turn)
         steps += outer.steps
         if is_pilot and not outer.ok:
             continue
         x[:, batch.is_shared] = outer.x
         ends, before = batch.pinned(x), usable
-        usable = _is_usable(ends)
+        # An anchor may be impossible at the new shared values, where the user's start is not.
+        if (lost := before & ~np.isfinite(ends.loglik)).any():
+            put(ends, lost, take(batch.afresh(lost, outer.x), lost))
+        # In the end a fit that was left out stays out, so that the turns cannot cycle.
+        usable = _is_usable(ends) & (before | (turn < 2))
         gap = abs(ends.loglik[usable].sum() - outer.loglik)
         slack = tolerances.SAME_HEIGHT + 1e-11 * abs(ends.loglik[usable]).sum()
-        if not is_pilot and np.array_equal(usable, before) and gap < slack:
+        slack += RUNAWAY_GAIN * np.count_nonzero(usable & ~ends.ok)
+        is_judged = outer.ok or turn >= QUICK_ROUNDS
+        if is_judged and not is_pilot and np.array_equal(usable, before) and gap < slack:
             break
     else:
-        stalled = driver.with_failure(
-            outer.as_batch(), np.ones(1, bool), Status.STALLED, Cause.PLAIN
-        )
-        outer = stalled.take((0, ...))
+        outer = _failed(outer, Status.STALLED, Cause.PLAIN)
     assert problem is not None
+    if (pull := _pull_of_the_rest(batch, ends, outer, usable)) > tolerances.NOTABLE_SHIFT:
+        warn(
+            f"{np.count_nonzero(~usable):,} fits have no smooth maximum and were left out, which "
+            f"may bias the shared parameters by {pull:.2g} errors. Read their `message`; "
+            "`bounds` often mend them."
+        )
+        outer = _failed(outer, Status.NOT_SMOOTH, Cause.EDGE)
     whole = _with_shared(ends, outer, batch.is_shared, usable)
     record = merged(source, lambda fits, group: Record.of(group, whole.take(fits)))
     common = dataclasses.replace(
@@ -116,6 +128,21 @@ def solve_shared(
         notes=(_count(usable),),
     )
     return dataclasses.replace(record, shared=common, shared_names=names), problem
+
+
+def _solve_outer(problem: Problem, turn: int) -> Solution:
+    """Far from the anchors W may be rough, and moving those does more than examining it."""
+    if turn >= QUICK_ROUNDS:
+        return solve(problem, warm=True)
+    options = driver.default_options(problem.settings, warm=bool(turn))
+    options = options._replace(max_steps=min(options.max_steps, QUICK_STEPS), attempts=0)
+    bounds = Bounds(problem.lower, problem.upper)
+    return solve_from(problem, problem.start[None], bounds, options).take((0, ...))
+
+
+def _failed(outer: Solution, status: Status, cause: Cause) -> Solution:
+    named = outer._replace(direction=np.ones_like(outer.x)).as_batch()
+    return driver.with_failure(named, np.ones(1, bool), status, cause).take((0, ...))
 
 
 class _Batch:
@@ -148,17 +175,26 @@ class _Batch:
 
         return merged(self.source, of_group)
 
-    def anchors(self, x: np.ndarray, usable: np.ndarray, is_pilot: bool) -> dict[str, Any]:
+    def afresh(self, chosen: np.ndarray, shared: np.ndarray) -> Solution:
+        """`pinned` at these shared values, from the user's start, for the chosen fits alone."""
+        x = np.array(self.start)
+        x[:, self.is_shared], x[~chosen] = shared, np.nan
+        return self.pinned(x)
+
+    def anchors(self, ends: Solution, usable: np.ndarray, is_pilot: bool) -> dict[str, Any]:
         """The data of the outer problem. A pilot takes evenly spaced fits."""
         found, stride = {}, np.count_nonzero(usable) // PILOT if is_pilot else 1
+        counts = usable & (usable.cumsum() % stride == 0)
+        searched = counts & (ends.status != Status.NO_MAXIMUM.value)
+        with np.errstate(all="ignore"):
+            curvature = -ends.hessian[:, self.is_shared] @ _follows(ends, self.is_shared)
+        model = QuadraticModel(ends.loglik, ends.score[:, self.is_shared].T, curvature.T)
         for i, (fits, group) in enumerate(self.groups):
             width = min(max(BLOCK_ELEMENTS // group.likelihood.largest, 1), WIDEST, len(fits))
-            order, chosen = (
-                np.full(len(fits) + -len(fits) % width, -1),
-                np.flatnonzero(usable[fits]),
-            )
-            order[: len(chosen[::stride])] = chosen[::stride]
-            found[f"{i}"] = {"x": x[fits], "order": order.reshape(-1, width)}
+            order = np.full(len(fits) + -len(fits) % width, -1)
+            order[: np.count_nonzero(searched[fits])] = np.flatnonzero(searched[fits])
+            parts = (np.where(counts & np.isfinite(part), part, 0)[..., fits] for part in model)
+            found[f"{i}"] = local.Anchors(ends.x[fits], order.reshape(-1, width), *parts)._asdict()
         return found
 
     def model(self) -> Signature:
@@ -202,8 +238,31 @@ def _expander(group: Problem) -> local.Expander:
 
 
 def _is_usable(ends: Solution) -> np.ndarray:
-    is_finite = np.isfinite(ends.loglik) & (ends.status != Status.NOT_FINITE.value)
-    return is_finite & (ends.cause != Cause.POLE.value)
+    """On an edge, where a blank ends, a fit's score does not say how its maximum would move."""
+    is_level = np.isin(ends.status, (Status.NOT_IDENTIFIED, Status.NO_MAXIMUM))
+    return ends.ok | (is_level & (ends.cause == Cause.PLAIN.value))
+
+
+def _follows(ends: Solution, is_shared: np.ndarray) -> np.ndarray:
+    """The derivatives of all of each fit's parameters by the shared ones."""
+    own = np.where(is_shared[:, None] | is_shared, 0, np.nan_to_num(ends.covariance))
+    follows = own @ ends.hessian[..., is_shared]
+    follows[:, is_shared] = np.eye(np.count_nonzero(is_shared))
+    return follows
+
+
+def _pull_of_the_rest(batch: _Batch, ends: Solution, outer: Solution, usable: np.ndarray) -> float:
+    """How many errors the fits that were left out would move the shared parameters, at most."""
+    rest = ~usable & np.isfinite(ends.loglik) & (ends.cause != Cause.POLE.value)
+    if not outer.ok or not rest.any():
+        return 0.0
+    # Their scores ignore the edges, so they are fitted again, one error away along each axis.
+    variances, axes = np.linalg.eigh(outer.covariance)
+    slopes = [
+        np.nansum((batch.afresh(rest, outer.x + step).loglik - ends.loglik)[rest])
+        for step in (axes * np.sqrt(abs(variances))).T
+    ]
+    return float(np.linalg.norm(slopes))
 
 
 def _with_shared(
@@ -213,13 +272,12 @@ def _with_shared(
     where = np.flatnonzero(is_shared)
     own = np.where(is_shared[:, None] | is_shared, 0, ends.covariance)
     with np.errstate(invalid="ignore"):
-        follows = np.nan_to_num(own) @ ends.hessian[..., where]
-        follows[:, where] = np.eye(len(where))
+        follows = _follows(ends, is_shared)
         covariance = own + follows @ outer.covariance @ follows.mT
     held, direction = np.array(ends.held), np.array(ends.direction)
     held[:, where], direction[:, where] = outer.held, outer.direction
     # No fit is at the joint maximum unless the shared parameters are.
-    worse = usable & (ends.status < outer.status)
+    worse = ends.status < np.where(usable | (not outer.ok), outer.status, 0)
     return ends._replace(
         status=np.where(worse, outer.status, ends.status),
         cause=np.where(worse, outer.cause, ends.cause),
@@ -231,6 +289,8 @@ def _with_shared(
 
 def _count(usable: np.ndarray) -> str:
     used = int(np.count_nonzero(usable))
-    left_out = f" {len(usable) - used:,} more had no usable data, and were left out."
+    left_out = (
+        f" {len(usable) - used:,} more had no usable data or no smooth maximum, and were left out."
+    )
     counted = f"Shared by {used:,} fits, whose own parameters are maximised out."
     return counted + left_out if used < len(usable) else counted

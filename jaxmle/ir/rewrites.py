@@ -12,6 +12,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import core
 from jax.scipy import special
 
 from jaxmle.distributions.gamma import log_beta
@@ -26,7 +27,8 @@ TOEPLITZ_BLOCK = 32  # results of a convolution that one row of a matrix product
 def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | None:
     """What to trace in place of `op`, if anything. The parameters are the first inputs."""
     if op.name == "jit":
-        return (log_beta, op.inputs) if compat.is_log_beta(op.params) else None
+        is_beta = compat.is_log_beta(op.params) and _broadcasts_plainly(op.params)
+        return (log_beta, op.inputs) if is_beta else None
     if op.primitive.multiple_results and (safer := _safer_xlogy(program, op)):
         return safer, op.inputs
     if op.name == "conv_general_dilated":
@@ -50,6 +52,8 @@ def _safer_xlogy(program: Program, op: Op) -> Callable[[Array, Array], Array] | 
     kinds = tuple(program.types[v] for v in op.inputs)
     if len(kinds) != 2 or len(op.outputs) != 1 or not all(map(_is_number, kinds)):
         return None
+    if not _broadcasts_plainly(op.params):
+        return None
     # They are recognised by comparison with a trace of the public functions.
     rule = compat.library_rule(op.params)
     text = rule or str(jax.make_jaxpr(op.__call__)(*kinds))
@@ -57,6 +61,18 @@ def _safer_xlogy(program: Program, op: Op) -> Callable[[Array, Array], Array] | 
         if text in _descriptions(function, kinds):
             return safer
     return None
+
+
+def _broadcasts_plainly(params: compat.Params) -> bool:
+    """Whether a call pairs its arguments' axes as NumPy does. After a `vmap`, it may not."""
+    for eqn in (eqn for body in core.jaxprs_in_params(params) for eqn in body.eqns):
+        if eqn.primitive.name == "broadcast_in_dim":
+            rank, axes = len(eqn.params["shape"]), tuple(eqn.params["broadcast_dimensions"])
+            if axes != tuple(range(rank - len(axes), rank)):
+                return False
+        elif eqn.primitive.name == "transpose" or not _broadcasts_plainly(eqn.params):
+            return False
+    return True
 
 
 def _is_number(kind: jax.core.ShapedArray) -> bool:

@@ -15,11 +15,19 @@ from jaxmle.solver.records import Bounds, QuadraticModel
 Expander = Callable[[Array], Callable[[Array], QuadraticModel]]
 
 
+MOST_STEPS = 25  # a fit that needs more has met an edge, or is running away
+
+
 class Anchors(NamedTuple):
     """Where the search for each fit's own parameters starts, and which fits take part."""
 
     x: Array  # (fits, parameters)
-    order: Array  # (blocks, width): the numbers of the fits that count, and then -1
+    order: Array  # (blocks, width): the numbers of the fits to search, and then -1
+    # Each fit's greatest W around `x`, with the fits last; zero for one that does not count.
+    # It stands in wherever no search is made, or one fails.
+    value: Array
+    score: Array
+    curvature: Array
 
 
 def profile(
@@ -34,18 +42,23 @@ def profile(
         lower, upper = (jnp.broadcast_to(end, anchors.x.shape)[fits].T for end in bounds)
         lower, upper = lower.at[where].set(still[:, None]), upper.at[where].set(still[:, None])
         ends, expand = Bounds(lower, upper), expander(fits)
-        _, trial, _ = newton.maximise(
+        _, trial, settled = newton.maximise(
             lambda x: _trial(expand(x), x, ends, where),
             ends.clip(anchors.x[fits].T),
             lambda per_fit: per_fit,
             ends.clip,
             to_rounding=False,
+            most_steps=MOST_STEPS,
         )
+        chosen = jnp.where(settled, fits, count)
         pairs = zip(found, trial.extra, strict=True)
-        return QuadraticModel(*(old.at[..., fits].set(new) for old, new in pairs))
+        return QuadraticModel(*(old.at[..., chosen].set(new, mode="drop") for old, new in pairs))
 
-    zeros = (jnp.zeros((len(where),) * rank + (count,), shared.dtype) for rank in range(3))
-    found = lax.fori_loop(0, jnp.sum(order[:, 0] >= 0), block, QuadraticModel(*zeros))
+    away = still[:, None] - anchors.x.T[where]
+    fall = times(anchors.curvature, away)
+    value = anchors.value + dot(away, anchors.score - fall / 2)
+    foretold = QuadraticModel(value, anchors.score - fall, anchors.curvature)
+    found = lax.fori_loop(0, jnp.sum(order[:, 0] >= 0), block, foretold)
     shift = (shared - still)[:, None]
     return found.value + dot(shift, found.score - times(found.curvature, shift) / 2)
 

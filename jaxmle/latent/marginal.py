@@ -65,6 +65,7 @@ class LatentModel:
             known: Which of them will have that value in every evaluation.
         """
         pattern, is_proven = self.pattern_of(self.joint, example, known)
+        pattern = jax.device_put(pattern)  # once, and not in every call
         return Findings(pattern, self.floors(pattern, example)), is_proven
 
     def pattern_of(

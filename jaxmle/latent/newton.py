@@ -34,6 +34,7 @@ def maximise(
     spread: Callable[[Array], Array],
     project: Callable[[Array], Array] = lambda point: point,
     to_rounding: bool = True,
+    most_steps: int = MOST_STEPS,
 ) -> tuple[Array, Trial, Array]:
     """The highest point, the trial there, and for each block whether it converged.
 
@@ -44,6 +45,7 @@ def maximise(
         project: Onto the bounds, if there are any.
         to_rounding: False if the caller allows for the last step itself, so that half the digits
             of the point are enough.
+        most_steps: After so many evaluations it gives up.
     """
     eps = float(jnp.finfo(start.dtype).eps)
     enough = eps ** (1.3 if to_rounding else 0.65)
@@ -60,7 +62,7 @@ def maximise(
         small = (trial.decrements < enough) | (~first & (best.decrements < eps**0.65))
         lengths = jnp.where(accept, jnp.minimum(state.lengths / SHRINKAGE, 1), state.lengths)
         # The last trial is made at the best point, to give the `extra` that belongs to it.
-        lengths = jnp.where(accept, lengths, SHRINKAGE * lengths) * (state.steps < MOST_STEPS - 2)
+        lengths = jnp.where(accept, lengths, SHRINKAGE * lengths) * (state.steps < most_steps - 2)
         moves = spread(accept)
         return _State(
             jnp.where(moves, target, state.point),
@@ -77,7 +79,7 @@ def maximise(
 
     def unfinished(state: _State) -> Array:
         hopeless = ~jnp.isfinite(state.best.heights + state.best.decrements)
-        return (state.steps < MOST_STEPS) & ~jnp.all(state.settled | hopeless)
+        return (state.steps < most_steps) & ~jnp.all(state.settled | hopeless)
 
     evaluate = jax.jit(evaluate)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, start))

@@ -23,6 +23,9 @@ def maximised_effects(likelihood: Likelihood, scaled: bool) -> tuple[str, str] |
         return None
     count = likelihood.traced.parameter_count
     with_data = program.downstream(v for v in program.inputs[count:] if program.shape(v))
+    # Indices only pick among the effects.
+    floats = (v for v in program.inputs[count:] if program.types[v].dtype.kind == "f")
+    measured = program.downstream(v for v in floats if program.shape(v))
     parts = _parts(program, likelihood.rows)
     observed = program.upstream(part for part in parts if part in with_data)
     densities = [program.upstream([part]) for part in parts if part not in with_data]
@@ -34,7 +37,7 @@ def maximised_effects(likelihood: Likelihood, scaled: bool) -> tuple[str, str] |
             if scaled:
                 products = (op.inputs for op in program.ops if op.name in ("mul", "dot_general"))
                 pairs = (pair for both in products for pair in (both, both[::-1]))
-                found = any(a in reached and b in moved and b not in with_data for a, b in pairs)
+                found = any(a in reached and b in moved and b not in measured for a, b in pairs)
             else:
                 steps = {op.name for op in program.ops if not reached.isdisjoint(op.outputs)}
                 found = spread in own and spread not in observed and bool(steps & _SCALING)

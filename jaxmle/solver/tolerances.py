@@ -8,7 +8,7 @@ import numpy as np
 from jaxmle.solver.arrays import Numeric, array_module
 
 # The relative error allowed in a variance; the values themselves come out far more accurate.
-# A batch stops a step sooner, and float32 cannot do better than this.
+# A batch or an integral stops a step sooner, and float32 cannot do better than this.
 SINGLE_ACCURACY, BATCH_ACCURACY, FLOAT32_ACCURACY = 1e-9, 1e-7, 1e-3
 # One ascent is cut off here, so that other attempts get a share of the steps.
 STEPS_PER_ASCENT = 1000
@@ -18,6 +18,8 @@ SAME_HEIGHT = 1e-6
 SLOW_GAIN = 1e-3
 # A maximum is located only while adjacent floating-point numbers are closer than this, in errors.
 COARSEST_RESOLUTION = 0.1
+# A bias of so many errors takes a 95% interval down to 94%, and is worth a warning.
+NOTABLE_SHIFT = 0.3
 # A coordinate that is this many times its start, with an error larger still, has diverged.
 DIVERGED_GROWTH = 1e4
 

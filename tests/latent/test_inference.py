@@ -169,6 +169,15 @@ def test_maximising_over_random_effects_warns(model):
         jm.fit(model, DATA, START)
 
 
+@pytest.mark.filterwarnings("ignore:[A-Z_]+. ")
+def test_maximising_over_scaled_effects_warns():
+    def scaled(y, g, mu, sd, sigma, u):
+        return {"y": Normal(mu + sd * u[g], sigma).log_prob(y), "u": -(u**2) / 2}
+
+    with pytest.raises(jm.FitWarning, match=r"latent=\['u'\]"):
+        jm.fit(scaled, DATA, START, max_steps=50)
+
+
 def test_effects_with_a_known_spread_do_not_warn():
     assert jm.fit(one_way, DATA, START, fixed={"sd": 1}).ok
 

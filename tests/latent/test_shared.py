@@ -56,6 +56,26 @@ def test_a_fit_without_data_is_left_out_and_counted(fits):
     assert "1 more had no usable data" in str(fits.shared)
 
 
+def test_a_blank_curve_changes_nothing(counts):
+    def with_last(curve):
+        data = {"n": jm.each(np.vstack([counts[3:], curve])), "t": T}
+        return jm.fit_batch(decay, data, START, shared=["tau"])
+
+    blank, missing = with_last(np.zeros(len(T))), with_last(np.full(len(T), np.nan))
+    assert blank.ok.tolist() == [True] * 5 + [False]
+    assert_allclose(blank.shared.values["tau"], missing.shared.values["tau"], rtol=1e-9)
+    assert_allclose(blank.errors["a"][:5], missing.errors["a"][:5], rtol=1e-7)
+
+
+def test_many_curves_on_an_edge_leave_no_answer():
+    n = np.random.default_rng(0).poisson(20 * np.exp(-T / 1.5), (30, len(T)))
+    with pytest.warns(jm.FitWarning) as caught:
+        fits = jm.fit_batch(decay, {"n": jm.each(n), "t": T}, START, shared=["tau"])
+    assert "`bounds` often mend them" in str(caught[0].message)
+    assert not fits.shared.ok
+    assert not fits.ok.any()
+
+
 def test_it_is_saved_whole(fits):
     copy = pickle.loads(pickle.dumps(fits))
     assert str(copy) == str(fits)
