@@ -301,7 +301,8 @@ class HostExecutor(Executor):
 
     def _plan_and_width(self, kernel: Kernel, count: int) -> tuple[Plan, int]:
         executables, devices = self.executables, self.blocks.devices
-        plan = executables.fastest if kernel is kernels.expand else executables.general
+        is_frequent = kernel in (kernels.expand, kernels.grouped_values)
+        plan = executables.fastest if is_frequent else executables.general
         if self.problem.fits is None and devices:
             return plan, 1
         if kernel in (kernels.values, kernels.failed_check):
