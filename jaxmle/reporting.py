@@ -146,6 +146,9 @@ def frame(record: Record, groups: "pandas.Index | None" = None) -> "pandas.DataF
     }
     for i, name in enumerate(names):
         outcome |= {f"{name}_z": z[:, i], f"{name}_p": p[:, i]}
+    if groups is None and record.keys:
+        groups = pandas.MultiIndex.from_arrays(record.keys, names=record.key_names)
+        groups = groups.get_level_values(0) if groups.nlevels == 1 else groups
     # A parameter may have one of these names, and keeps it.
     return pandas.DataFrame(
         columns | {f"fit_{k}" if k in columns else k: v for k, v in outcome.items()}, index=groups

@@ -35,7 +35,7 @@ from jaxmle.inference.small_sample import first_order_bias
 from jaxmle.inference.study import Study, solve_all
 from jaxmle.model.binding import Model, with_factors
 from jaxmle.model.data import Each
-from jaxmle.model.groups import common_keys
+from jaxmle.model.groups import as_arrays, common_keys
 from jaxmle.model.lazy import Unreadable
 from jaxmle.reporting import frame, notes, report, summarise
 from jaxmle.solver.arrays import Numeric
@@ -981,7 +981,8 @@ class Fit(summary.Printable):
             )
         source = self._source
         factors = source.factors() if isinstance(source, Problem) else self._record.factors
-        return dataclasses.replace(self._record, notes=self._notes, factors=factors)
+        keys = {} if self._groups is None else as_arrays(self._groups)
+        return dataclasses.replace(self._record, notes=self._notes, factors=factors, **keys)
 
 
 def solved(source: Problem | Ragged, warm: bool = False, groups: "Index | None" = None) -> Fit:

@@ -105,6 +105,8 @@ def _header(record: Record, encoded: Callable[[Any], Any]) -> dict[str, Any]:
         "nodes": record.nodes,
         "shared_names": record.shared_names,
         "maximised_out": record.maximised_out,
+        "keys": encoded(record.keys),
+        "key_names": record.key_names,
         "shared": record.shared and _header(record.shared, encoded),
     }
 
@@ -219,5 +221,7 @@ def _decoded(header: dict[str, Any], array: Any) -> Record:
         nodes=header.get("nodes", 1),
         shared_names=tuple(header.get("shared_names", ())),
         maximised_out=header.get("maximised_out", 0),
+        keys=decoded(header.get("keys")) or (),
+        key_names=tuple(header.get("key_names", ())),
         shared=_decoded(header["shared"], array) if header.get("shared") else None,
     )

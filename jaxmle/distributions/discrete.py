@@ -58,6 +58,7 @@ class Counts(Distribution):
         return other.log_prob(self.expected(value))
 
 
+@jax.jit
 def poisson_information(mean: Array) -> list[tuple[Array, Array]]:
     """`Distribution.information` for Poisson counts."""
     return [(jnp.where(mean > 0, 1 / jnp.where(mean > 0, mean, 1), 0), mean)]

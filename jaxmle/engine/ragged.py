@@ -20,7 +20,7 @@ from jaxmle.engine.problem import Problem, Settings
 from jaxmle.engine.record import Record
 from jaxmle.model import binding
 from jaxmle.model.data import Each, column_names, concrete_on_host, numeric, owned
-from jaxmle.model.labels import aligned
+from jaxmle.model.labels import aligned, check_columns, labels_in
 from jaxmle.model.parameters import is_part, own_name
 from jaxmle.solver.arrays import Numeric, array_module
 from jaxmle.solver.status import Status
@@ -46,6 +46,7 @@ class Uneven(NamedTuple):
 def build_source(
     settings: Settings, data: Any, start: Any, fixed: Any, bounds: Any
 ) -> Problem | Ragged:
+    check_columns(labels_in(binding.mapping(start, "start")), data)
     if not settings.batch:
         return build_problem(settings, data, start, fixed, bounds)
     columns = {
@@ -67,6 +68,7 @@ def update_source(
     source: Problem | Ragged, record: Record, data: Any, start: Any, fixed: Any
 ) -> Problem | Ragged:
     """`update_problem`, where the old data or the new may be ragged."""
+    check_columns(source.settings.model.labels, data)
     if isinstance(source, Problem):
         # Where a runaway stopped, W may be so flat that rounding alone makes a maximum.
         x, ran_away = record.solution.x, record.solution.status == Status.NO_MAXIMUM.value

@@ -38,8 +38,25 @@ def _in_own_precision[Method: Callable[..., Any]](method: Method) -> Method:
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["solution", "fixed", "bounds", "observations", "bias", "units", "latent_errors"],
-    meta_fields=["layout", "information", "unit_name", "nodes", "shared_names", "maximised_out"],
+    data_fields=[
+        "solution",
+        "fixed",
+        "bounds",
+        "observations",
+        "bias",
+        "units",
+        "latent_errors",
+        "keys",
+    ],
+    meta_fields=[
+        "layout",
+        "information",
+        "unit_name",
+        "nodes",
+        "shared_names",
+        "maximised_out",
+        "key_names",
+    ],
     drop_fields=["notes", "factors", "maxima", "shared"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +82,9 @@ class Record:
     nodes: int = 1  # of their quadrature
     shared_names: tuple[str, ...] = ()  # the parameters that were common to a batch
     maximised_out: int = 0  # in the record of those, how many others the fits have in all
+    # The keys of a groupby, as a file holds them: an array for each level, and its name.
+    keys: tuple[np.ndarray, ...] = ()
+    key_names: tuple[str | None, ...] = ()
 
     @staticmethod
     def of(problem: Problem, solution: Solution) -> Record:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 import jax
 
 from jaxmle.ir import compat
-from jaxmle.ir.fingerprint import _Reader
+from jaxmle.ir.fingerprint import Reader
 from jaxmle.ir.program import Builder, Op
 from jaxmle.solver.arrays import Numeric
 
@@ -45,7 +45,7 @@ class _Merging(Builder):
             for v in op.inputs
         )
         is_ours = op.name == compat.CUSTOM_JVP and compat.library_rule(op.params)
-        params = _Reader().params(op.params) if is_ours else tuple(op.params.items())
+        params = Reader().params(op.params) if is_ours else tuple(op.params.items())
         key = op.primitive, params, *inputs
         try:
             found = self._seen.get(key)

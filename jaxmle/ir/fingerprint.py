@@ -6,6 +6,7 @@ Here constants are compared by value, and whatever is not understood by identity
 
 import hashlib
 import inspect
+import weakref
 from collections.abc import Callable, Hashable
 
 import jax
@@ -19,7 +20,7 @@ from jaxmle.solver.arrays import Numeric
 
 def fingerprint(program: Program, derivatives: Callable[[], core.ClosedJaxpr]) -> Hashable:
     """`derivatives` traces the derivatives, which is the only way to see into a user's own rule."""
-    reader = _Reader()
+    reader = Reader()
     key = (
         tuple((program.types[v].shape, program.types[v].dtype) for v in program.inputs),
         tuple(program.inputs),
@@ -31,9 +32,15 @@ def fingerprint(program: Program, derivatives: Callable[[], core.ClosedJaxpr]) -
     return (key, reader.freeze(derivatives())) if reader.met_user_rule else key
 
 
-class _Reader:
+# JAX reuses the jaxprs of nested calls, so those that cannot change are read only once.
+_unchanging = weakref.WeakKeyDictionary[core.Jaxpr, Hashable]()
+
+
+class Reader:
+    """Turns the parameters of operations into keys."""
+
     def __init__(self) -> None:
-        self.met_user_rule = False
+        self.met_user_rule = self.met_constants = False
 
     def params(self, params: compat.Params) -> Hashable:
         if not params:
@@ -50,6 +57,7 @@ class _Reader:
         if value is None or isinstance(value, int | str):
             return value
         if isinstance(value, core.ClosedJaxpr):
+            self.met_constants |= bool(value.consts)
             return self._jaxpr(value.jaxpr), tuple(map(self._array, value.consts))
         if isinstance(value, core.Jaxpr):
             return self._jaxpr(value)
@@ -74,6 +82,13 @@ class _Reader:
         return array.shape, array.dtype, hashlib.blake2b(array.tobytes()).digest()
 
     def _jaxpr(self, jaxpr: core.Jaxpr) -> Hashable:
+        if (key := _unchanging.get(jaxpr)) is None:
+            key = self._equations(jaxpr)
+            if not (self.met_user_rule or self.met_constants):
+                _unchanging[jaxpr] = key
+        return key
+
+    def _equations(self, jaxpr: core.Jaxpr) -> Hashable:
         numbers: dict[core.Var, int] = {}
 
         def atom(variable: core.Var | core.Literal) -> Hashable:

@@ -69,6 +69,15 @@ def common_keys(*arguments: object) -> "Index | None":
     return keys[0] if keys else None
 
 
+def as_arrays(keys: "Index") -> dict[str, Any]:
+    """The `keys` and `key_names` of a record. A file holds no objects, so those become text."""
+    levels = (np.asarray(keys.get_level_values(i)) for i in range(keys.nlevels))
+    return {
+        "keys": tuple(level.astype(str) if level.dtype == object else level for level in levels),
+        "key_names": tuple(name if name is None else str(name) for name in keys.names),
+    }
+
+
 def _keys_in(node: object) -> list["Index"]:
     if isinstance(node, dict):
         return [found for child in node.values() for found in _keys_in(child)]

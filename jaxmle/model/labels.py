@@ -48,5 +48,17 @@ def aligned(value: object, labels: Labels, what: str) -> object:
     return Each(flat.reshape(array.shape)) if per_fit else flat.reshape(array.shape)
 
 
+def check_columns(labels: Mapping[str, Labels], data: object) -> None:
+    """The model sees plain arrays, so `X @ b` pairs them by position and not by label."""
+    for name, table in data.items() if labels and isinstance(data, Mapping) else ():
+        columns = tuple(map(_text, getattr(table, "columns", ())))
+        for parameter, own in labels.items():
+            if columns != own and sorted(columns) == sorted(own):
+                raise ValueError(
+                    f"The columns of {name!r} are the labels of {parameter!r} in another order, so "
+                    f"the results would be mislabelled. Reorder them, as in {name}[start.index]."
+                )
+
+
 def _text(key: object) -> str:
     return ", ".join(map(str, key)) if isinstance(key, tuple) else str(key)

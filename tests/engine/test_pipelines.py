@@ -86,6 +86,19 @@ def test_a_groupby_gives_a_fit_for_each_group(options):
     assert "8 to 9 observations in each fit" in str(fits)
 
 
+@pytest.mark.parametrize("by", ["site", ["site", "half"]])
+def test_a_saved_batch_keeps_its_keys(by, tmp_path):
+    grouped = TABLE.assign(half=np.arange(len(TABLE)) // 17).groupby(by, observed=True)
+    fits = jm.fit_batch(norm.logpdf, {"x": jm.each(grouped["x"])}, START)
+    fits.save(tmp_path / "groups.fit")
+    loaded, index = jm.load(tmp_path / "groups.fit"), fits.to_frame().index
+    assert loaded.to_frame().index.names == index.names
+    assert list(loaded[1:].to_frame().index) == list(index[1:])
+    attached = loaded.attach(norm.logpdf, {"x": jm.each(grouped["x"])})
+    assert list(attached.to_frame().index) == list(index)
+    assert_allclose(loaded[0].to_frame()["value"], fits[0].to_frame()["value"])
+
+
 def test_groupbys_must_agree():
     x, loc = (jm.each(TABLE.groupby("site", observed=True, sort=s)["x"]) for s in (True, False))
     with pytest.raises(ValueError, match="same groups in the same order"):

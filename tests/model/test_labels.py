@@ -111,3 +111,10 @@ def test_a_summary_of_many_parameters_is_short_and_keeps_the_scalars():
     assert "\nmu " in text
     assert "109 more" in text
     assert "76 more fixed" in text
+
+
+def test_columns_in_another_order_are_refused():
+    with pytest.raises(ValueError, match="labels of 'b' in another order"):
+        jm.fit(regression, DATA | {"X": X[COLUMNS[::-1]]}, START)
+    with pytest.raises(ValueError, match="labels of 'b' in another order"):
+        jm.fit(regression, DATA, START).refit({"X": X[COLUMNS[::-1]]})
