@@ -123,8 +123,7 @@ def of_sample(fitted: FittedTerm, bins: Bins) -> Histogram:
     if fitted.discrete:
         parts, name = scale * parts, name.removesuffix(" per 1")
     else:
-        ends = edges[0], edges[-1], CURVE_POINTS
-        x = np.geomspace(*ends) if across.log else np.linspace(*ends)
+        x = (np.geomspace if across.log else np.linspace)(edges[0], edges[-1], CURVE_POINTS)
         usual = scale[0] * (x * np.log(edges[1] / edges[0]) if across.log else edges[1] - edges[0])
         densities = total * shares * usual * np.exp([_log_prob(part, x) for part in components])
         # A mass at one point, as of added zeros, has no density; it is drawn across its bin.

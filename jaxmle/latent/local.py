@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmle.latent import newton
+from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.linalg import diagonal, dot, identity, invert, outer, times
 from jaxmle.solver.records import Bounds, QuadraticModel
 
@@ -21,13 +22,13 @@ MOST_STEPS = 25  # a fit that needs more has met an edge, or is running away
 class Anchors(NamedTuple):
     """Where the search for each fit's own parameters starts, and which fits take part."""
 
-    x: Array  # (fits, parameters)
-    order: Array  # (blocks, width): the numbers of the fits to search, and then -1
+    x: Numeric  # (fits, parameters)
+    order: Numeric  # (blocks, width): the numbers of the fits to search, and then -1
     # Each fit's greatest W around `x`, with the fits last; zero for one that does not count.
     # It stands in wherever no search is made, or one fails.
-    value: Array
-    score: Array
-    curvature: Array
+    value: Numeric
+    score: Numeric
+    curvature: Numeric
 
 
 def profile(
