@@ -6,40 +6,31 @@ pinned. It also has the last word on each fit, and the two take turns until they
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxmle.engine import driver, precision
 from jaxmle.engine.build import build_problem, update_problem
-from jaxmle.engine.derive import signature_with
-from jaxmle.engine.kernels import input_axes
 from jaxmle.engine.problem import Problem, Settings
-from jaxmle.engine.progress import Progress
-from jaxmle.engine.ragged import Fits, Ragged, merged
+from jaxmle.engine.ragged import Ragged, merged
 from jaxmle.engine.record import Record
+from jaxmle.engine.shared_batch import ANCHORS, PILOT, SharedBatch, slopes_by_shared
 from jaxmle.engine.solve import solve, solve_from
-from jaxmle.latent import local
-from jaxmle.model.binding import Signature, arrays_of
 from jaxmle.model.data import Each
-from jaxmle.model.parameters import Layout, is_part
-from jaxmle.objective.objective import Objective
+from jaxmle.model.parameters import is_part
 from jaxmle.solver import tolerances
-from jaxmle.solver.arrays import pairs, put, take
+from jaxmle.solver.arrays import diagonals, pairs, put, take
 from jaxmle.solver.maximise import RUNAWAY_GAIN
-from jaxmle.solver.records import Bounds, QuadraticModel
+from jaxmle.solver.records import Bounds
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Cause, Status
 from jaxmle.warning import warn
 
-ANCHORS = "(anchors)"  # the name of the outer problem's data
-PILOT = 2048  # fits, which bring the shared parameters near before all the others are asked
-BLOCK_ELEMENTS, WIDEST = 2**15, 512
 MOST_ROUNDS, QUICK_ROUNDS, QUICK_STEPS = 8, 3, 25
+SUSPECT_INFLATION = 1e4  # of a shared variance, by the fits' own parameters
 
 
 def check_settings(settings: Settings, given: Sequence[Mapping[str, Any]]) -> None:
@@ -74,7 +65,7 @@ def solve_shared(
 
     `start`, `fixed` and `bounds` are those of the shared parameters, whose `names` these are.
     """
-    batch = _Batch(source, names)
+    batch = SharedBatch(source, names)
     ends = batch.pinned(batch.start)
     usable, steps, problem = _is_usable(ends), 0, None
     for turn in range(MOST_ROUNDS):
@@ -119,6 +110,8 @@ def solve_shared(
             "`bounds` often mend them."
         )
         outer = _failed(outer, Status.NOT_SMOOTH, Cause.EDGE)
+    if (flat := _flat_direction(batch, ends, outer, usable)).any():
+        outer = _failed(outer, Status.NOT_IDENTIFIED, Cause.PLAIN)._replace(direction=flat)
     whole = _with_shared(ends, outer, batch.is_shared, usable)
     record = merged(source, lambda fits, group: Record.of(group, whole.take(fits)))
     common = dataclasses.replace(
@@ -145,113 +138,15 @@ def _failed(outer: Solution, status: Status, cause: Cause) -> Solution:
     return driver.with_failure(named, np.ones(1, bool), status, cause).take((0, ...))
 
 
-class _Batch:
-    """The problems of a batch, in which all parameters are free."""
-
-    def __init__(self, source: Problem | Ragged, names: tuple[str, ...]) -> None:
-        self.source, self.names = source, names
-        self.groups = (
-            [(np.arange(source.fits or 0), source)]
-            if isinstance(source, Problem)
-            else source.groups
-        )
-        self.layout = layout = self.groups[0][1].layout
-        self.is_shared = np.repeat(
-            [s.name in names for s in layout.slots], list(map(len, layout.free))
-        )
-        self.start = merged(source, lambda _, group: group.start_and_bounds()[0])
-
-    def pinned(self, x: np.ndarray) -> Solution:
-        """Each fit's maximum from `x`, with the shared parameters held there."""
-        options = driver.default_options(self.source.settings, warm=x is not self.start)
-
-        def of_group(fits: Fits, group: Problem) -> Solution:
-            ends = group.start_and_bounds()[1:]
-            lower, upper = (np.where(self.is_shared, x[fits], end) for end in ends)
-            allowed = np.all((lower <= x[fits]) & (x[fits] <= upper), axis=1, keepdims=True)
-            with Progress(group.fits, group.settings.progress) as progress:
-                x0 = np.where(allowed, x[fits], np.nan)
-                return solve_from(group, x0, Bounds(lower, upper), options, progress)
-
-        return merged(self.source, of_group)
-
-    def afresh(self, chosen: np.ndarray, shared: np.ndarray) -> Solution:
-        """`pinned` at these shared values, from the user's start, for the chosen fits alone."""
-        x = np.array(self.start)
-        x[:, self.is_shared], x[~chosen] = shared, np.nan
-        return self.pinned(x)
-
-    def anchors(self, ends: Solution, usable: np.ndarray, is_pilot: bool) -> dict[str, Any]:
-        """The data of the outer problem. A pilot takes evenly spaced fits."""
-        found, stride = {}, np.count_nonzero(usable) // PILOT if is_pilot else 1
-        counts = usable & (usable.cumsum() % stride == 0)
-        searched = counts & (ends.status != Status.NO_MAXIMUM.value)
-        with np.errstate(all="ignore"):
-            curvature = -ends.hessian[:, self.is_shared] @ _follows(ends, self.is_shared)
-        model = QuadraticModel(ends.loglik, ends.score[:, self.is_shared].T, curvature.T)
-        for i, (fits, group) in enumerate(self.groups):
-            width = min(max(BLOCK_ELEMENTS // group.likelihood.largest, 1), WIDEST, len(fits))
-            order = np.full(len(fits) + -len(fits) % width, -1)
-            order[: np.count_nonzero(searched[fits])] = np.flatnonzero(searched[fits])
-            parts = (np.where(counts & np.isfinite(part), part, 0)[..., fits] for part in model)
-            found[f"{i}"] = local.Anchors(ends.x[fits], order.reshape(-1, width), *parts)._asdict()
-        return found
-
-    def model(self) -> Signature:
-        """The model of the outer problem."""
-        layout = self.layout
-        picked = [i for i, slot in enumerate(layout.slots) if slot.name in self.names]
-        structures = tuple(pair for pair in layout.structures if pair[0] in self.names)
-        slots = tuple(layout.slots[i] for i in picked)
-        own = Layout(structures, slots, tuple(layout.free[i] for i in picked))
-
-        def shared(**arguments: Any) -> Array:
-            leaves = arrays_of([arguments[name] for name, _ in structures])
-            values, total = jnp.asarray(own.pack(leaves, self.start.dtype)), jnp.zeros(())
-            for i, (_, group) in enumerate(self.groups):
-                anchors = local.Anchors(**arguments[ANCHORS][f"{i}"])
-                bounds = Bounds(group.lower, group.upper)
-                total += local.profile(
-                    _expander(group), anchors, bounds, self.is_shared, values
-                ).sum()
-            return total
-
-        return signature_with(shared, [*(name for name, _ in structures), ANCHORS])
-
-
-def _expander(group: Problem) -> local.Expander:
-    executables = group.executables
-    plan = executables.fastest if executables.verified else executables.plain
-    whole = [a if a is None else np.asarray(a) for a in group.inputs]
-
-    def expander(fits: Array) -> Callable[[Array], QuadraticModel]:
-        inputs = tuple(
-            jnp.asarray(a)[fits].astype(dtype) if own else a
-            for a, own, dtype in zip(whole, group.per_fit, group.input_dtypes, strict=True)
-        )
-        axes = (input_axes(group.per_fit),)
-        prepared = jax.vmap(plan.prepare, axes, axis_size=len(fits))(inputs)
-        expand = jax.vmap(lambda own, x: Objective(plan, own).value_grad_hessian(x), (0, -1), -1)
-        return lambda x: expand(prepared, x)
-
-    return expander
-
-
 def _is_usable(ends: Solution) -> np.ndarray:
     """On an edge, where a blank ends, a fit's score does not say how its maximum would move."""
     is_level = np.isin(ends.status, (Status.NOT_IDENTIFIED, Status.NO_MAXIMUM))
     return ends.ok | (is_level & (ends.cause == Cause.PLAIN.value))
 
 
-def _follows(ends: Solution, is_shared: np.ndarray) -> np.ndarray:
-    """The derivatives of all of each fit's parameters by the shared ones."""
-    own = np.where(is_shared[:, None] | is_shared, 0, np.nan_to_num(ends.covariance))
-    follows = own @ ends.hessian[..., is_shared]
-    follows[:, is_shared] = np.eye(np.count_nonzero(is_shared))
-    return follows
-
-
-def _pull_of_the_rest(batch: _Batch, ends: Solution, outer: Solution, usable: np.ndarray) -> float:
+def _pull_of_the_rest(
+    batch: SharedBatch, ends: Solution, outer: Solution, usable: np.ndarray
+) -> float:
     """How many errors the fits that were left out would move the shared parameters, at most."""
     rest = ~usable & np.isfinite(ends.loglik) & (ends.cause != Cause.POLE.value)
     if not outer.ok or not rest.any():
@@ -265,6 +160,33 @@ def _pull_of_the_rest(batch: _Batch, ends: Solution, outer: Solution, usable: np
     return float(np.linalg.norm(slopes))
 
 
+def _flat_direction(
+    batch: SharedBatch, ends: Solution, outer: Solution, usable: np.ndarray
+) -> np.ndarray:
+    """A direction along which W does not fall as the covariance says, or zeros.
+
+    If the fits' own parameters can undo a shared one, the curvature that is left is only noise.
+    """
+    if not outer.ok:
+        return np.zeros_like(outer.x)
+    # The curvature with all else held sets the units, in which a variance is its own inflation.
+    units = np.sqrt(abs(diagonals(ends.hessian)[usable][:, batch.is_shared].sum(axis=0)))
+    inflations, axes = np.linalg.eigh(outer.covariance * np.outer(units, units))
+    for inflation, axis in zip(inflations, axes.T, strict=True):
+        if inflation < SUSPECT_INFLATION:
+            continue
+        # One error, or less if that would move each fit by more than a few of its own.
+        length = min(inflation, 9 * np.count_nonzero(usable)) ** 0.5
+        step, drops = length * axis / np.where(units > 0, units, np.inf), []
+        for shared in outer.x + step, outer.x - step:
+            x = np.where(usable[:, None], ends.x, np.nan)
+            x[:, batch.is_shared] = shared
+            drops.append(np.sum((ends.loglik - batch.pinned(x).loglik)[usable]))
+        if sum(drops) < 0.1 * length**2 / inflation:
+            return np.where(abs(axis) > 0.01, step, 0)
+    return np.zeros_like(outer.x)
+
+
 def _with_shared(
     ends: Solution, outer: Solution, is_shared: np.ndarray, usable: np.ndarray
 ) -> Solution:
@@ -272,7 +194,7 @@ def _with_shared(
     where = np.flatnonzero(is_shared)
     own = np.where(is_shared[:, None] | is_shared, 0, ends.covariance)
     with np.errstate(invalid="ignore"):
-        follows = _follows(ends, is_shared)
+        follows = slopes_by_shared(ends, is_shared)
         covariance = own + follows @ outer.covariance @ follows.mT
     held, direction = np.array(ends.held), np.array(ends.direction)
     held[:, where], direction[:, where] = outer.held, outer.direction

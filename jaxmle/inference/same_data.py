@@ -82,6 +82,11 @@ def require_same_data(fits: Sequence[Fitted], call: str, where: str = "") -> Non
     require_unweighted([problem.likelihood for problem, _ in fits], call)
     for other in fits[1:]:
         if difference := _difference(fits[0], other):
+            if fits[0][1].maximised_out or other[1].maximised_out:
+                raise ValueError(
+                    f"{call} cannot tell whether the `shared` fits of two batches have the same "
+                    "data. Make the null with fits.shared.refit(fixed=...), or compare their `aic`."
+                )
             raise ValueError(f"{call} needs fits of the same data, but {difference}{where}.")
 
 

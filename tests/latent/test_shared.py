@@ -76,6 +76,27 @@ def test_many_curves_on_an_edge_leave_no_answer():
     assert not fits.ok.any()
 
 
+def test_a_shared_factor_of_each_amplitude_is_not_identified(counts):
+    def scaled(n, t, a, k, tau):
+        return decay(n, t, k * a, 3.0, tau)
+
+    data, start = {"n": jm.each(counts), "t": T}, {"a": 50, "k": 1, "tau": 1}
+    with pytest.warns(jm.FitWarning, match="NOT_IDENTIFIED: k is"):
+        fits = jm.fit_batch(scaled, data, start, shared=["k", "tau"])
+    assert not fits.ok.any()
+
+
+def test_a_strongly_correlated_slope_is_identified():
+    x, y = 1000 + np.arange(5.0), np.random.default_rng(0).normal(size=(6, 5))
+    data = {"x": x, "y": jm.each(y)}
+    fits = jm.fit_batch(
+        lambda x, y, a, b: -0.5 * (y - a - b * x) ** 2, data, {"a": 0, "b": 0}, shared=["b"]
+    )
+    assert_allclose(fits.shared.errors["b"], (y.size * x.var()) ** -0.5, rtol=1e-7)
+    test = jm.likelihood_ratio(fits.shared.refit(fixed={"b": 0}), fits.shared)
+    assert_allclose(test.statistic, np.sum(y @ (x - x.mean())) ** 2 / (y.size * x.var()), 1e-6)
+
+
 def test_it_is_saved_whole(fits):
     copy = pickle.loads(pickle.dumps(fits))
     assert str(copy) == str(fits)
