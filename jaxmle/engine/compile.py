@@ -7,9 +7,10 @@ behaves the same in every run, and in every process of a cluster.
 """
 
 import collections
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -114,15 +115,25 @@ class Executables:
         return Plan(self.likelihood, "as written")
 
     @functools.cached_property
+    def written_blocks(self) -> Plan:
+        with self._planning():
+            return Plan(self.likelihood, "written blocks")
+
+    @functools.cached_property
     def plain(self) -> Plan:
         return Plan(self.likelihood, "plain")
 
     @functools.cached_property
     def rewritten(self) -> Plan:
-        is_double = all(slot.dtype != np.float32 for slot in self.likelihood.traced.slots)
-        with lenient_promotion(), jax.enable_x64(is_double):
+        with self._planning():
             level: Level = "jets" if self.on_cpu else "accelerator"
             return Plan(self.likelihood, "blocks" if self.for_one_cpu else level)
+
+    @contextlib.contextmanager
+    def _planning(self) -> Iterator[None]:
+        is_double = all(slot.dtype != np.float32 for slot in self.likelihood.traced.slots)
+        with lenient_promotion(), jax.enable_x64(is_double):
+            yield
 
     @property
     def fastest(self) -> Plan:

@@ -15,6 +15,7 @@ from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.records import QuadraticModel
 
 MOST_LANES = 2048  # of a block, since a function may need much more memory than W does
+MOST_AT_ONCE = 2**21  # elements; plain JAX needs some 200 bytes for the derivatives of each
 
 
 def call[Tree](problem: Problem, function: Callable[..., Tree], *arrays: Numeric) -> Tree:
@@ -60,7 +61,12 @@ def call_each[Tree](
 
 def as_written_along(problem: Problem, x: np.ndarray, direction: np.ndarray) -> QuadraticModel:
     """Plain JAX's expansion of the user's own function, for a single fit."""
-    return _call(problem, problem.executables.as_written, Objective.expand_along, x, direction)
+    executables = problem.executables
+    if problem.likelihood.largest <= MOST_AT_ONCE or problem.settings.devices:
+        return _call(problem, executables.as_written, Objective.expand_along, x, direction)
+    # The value still comes from all rows at once, which checks how they were cut into blocks.
+    found = _call(problem, executables.written_blocks, Objective.expand_along, x, direction)
+    return found._replace(value=_call(problem, executables.as_written, Objective.value, x))
 
 
 def with_objective[Tree](

@@ -22,7 +22,8 @@ from jaxmle.solver.arrays import Numeric
 # "as written" is the user's own function. "plain" adds the limits that keep 0 log 0 from being
 # NaN. "jets" also writes out short axes and differentiates by jets where those pay, and "blocks"
 # also cuts the rows into blocks that suit a CPU's cache. "accelerator" is "jets" for a GPU.
-Level = Literal["as written", "plain", "jets", "blocks", "accelerator"]
+# "written blocks" is the user's own operations, on a block of rows at a time.
+Level = Literal["as written", "written blocks", "plain", "jets", "blocks", "accelerator"]
 
 MOST_FORWARD = 8  # parameters, for forward mode where the model is not elementwise
 JETS_BLOCK = 4096  # elements of a block of rows
@@ -96,10 +97,14 @@ def _summation(likelihood: Likelihood, level: Level) -> Summation[Term] | None:
     """None if the sums stay as they were traced."""
     if level in ("as written", "plain"):
         return None
-    found = _for_jets(likelihood, JETS_BLOCK if level == "blocks" else NO_BLOCKS)
-    if found or level != "blocks":
-        return found
-    size, opened = likelihood.layout.size, _opened(likelihood.program, likelihood.terms)
+    program, size = likelihood.program, likelihood.layout.size
+    if level == "written blocks":
+        program, size = program.as_written(), 1  # it is differentiated along one direction
+    else:
+        found = _for_jets(likelihood, JETS_BLOCK if level == "blocks" else NO_BLOCKS)
+        if found or level != "blocks":
+            return found
+    opened = _opened(program, likelihood.terms)
     elements = max(GENERAL_BLOCK // max(size, 1), 64)
     return Summation(*opened, likelihood.sources, elements, 2 * size or 1, for_jets=False)
 

@@ -90,6 +90,18 @@ def test_a_fault_in_a_rewrite_costs_only_time(path, monkeypatch):
     assert_line(jax.device_get(fit), data)
 
 
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_very_many_rows_are_checked_in_blocks(is_faulty, monkeypatch, request):
+    monkeypatch.setattr("jaxmle.engine.evaluate.MOST_AT_ONCE", 1000)
+    if is_faulty:
+        request.getfixturevalue("faulty_jets")
+    data = line_data(400_001)
+    fit = jm.fit(new_line(), data, START)
+    assert fit._source.executables.verified is not is_faulty
+    assert vars(fit._source.executables)["written_blocks"].has_blocks
+    assert_line(fit, data)
+
+
 def test_a_fault_in_the_proof_of_padding_costs_only_time(monkeypatch):
     monkeypatch.setattr(padding, "paddable_terms", lambda *_: [None])
     xs = [np.array([1.0, 2, 6]), np.array([1.0, 2, 3, 8])]
