@@ -91,7 +91,7 @@ def solve_shared(
         ends, before = batch.pinned(x), usable
         # An anchor may be impossible at the new shared values, where the user's start is not.
         if (lost := before & ~np.isfinite(ends.loglik)).any():
-            put(ends, lost, take(batch.afresh(lost, outer.x), lost))
+            put(ends, lost, take(batch.pinned_at(outer.x, batch.start, lost), lost))
         # In the end a fit that was left out stays out, so that the turns cannot cycle.
         usable = _is_usable(ends) & (before | (turn < 2))
         gap = abs(ends.loglik[usable].sum() - outer.loglik)
@@ -154,7 +154,7 @@ def _pull_of_the_rest(
     # Their scores ignore the edges, so they are fitted again, one error away along each axis.
     variances, axes = np.linalg.eigh(outer.covariance)
     slopes = [
-        np.nansum((batch.afresh(rest, outer.x + step).loglik - ends.loglik)[rest])
+        np.nansum((batch.pinned_at(outer.x + step, batch.start, rest).loglik - ends.loglik)[rest])
         for step in (axes * np.sqrt(abs(variances))).T
     ]
     return float(np.linalg.norm(slopes))
@@ -177,12 +177,10 @@ def _flat_direction(
             continue
         # One error, or less if that would move each fit by more than a few of its own.
         length = min(inflation, 9 * np.count_nonzero(usable)) ** 0.5
-        step, drops = length * axis / np.where(units > 0, units, np.inf), []
-        for shared in outer.x + step, outer.x - step:
-            x = np.where(usable[:, None], ends.x, np.nan)
-            x[:, batch.is_shared] = shared
-            drops.append(np.sum((ends.loglik - batch.pinned(x).loglik)[usable]))
-        if sum(drops) < 0.1 * length**2 / inflation:
+        step = length * axis / np.where(units > 0, units, np.inf)
+        sides = (batch.pinned_at(outer.x + move, ends.x, usable) for move in (step, -step))
+        drop = sum(np.sum((ends.loglik - side.loglik)[usable]) for side in sides)
+        if drop < 0.1 * length**2 / inflation:
             return np.where(abs(axis) > 0.01, step, 0)
     return np.zeros_like(outer.x)
 

@@ -58,9 +58,9 @@ class SharedBatch:
 
         return merged(self.source, of_group)
 
-    def afresh(self, chosen: np.ndarray, shared: np.ndarray) -> Solution:
-        """`pinned` at these shared values, from the user's start, for the chosen fits alone."""
-        x = np.array(self.start)
+    def pinned_at(self, shared: np.ndarray, x: np.ndarray, chosen: np.ndarray) -> Solution:
+        """`pinned` at these shared values, for the chosen fits alone."""
+        x = np.array(x)
         x[:, self.is_shared], x[~chosen] = shared, np.nan
         return self.pinned(x)
 

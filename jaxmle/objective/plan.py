@@ -97,16 +97,19 @@ def _summation(likelihood: Likelihood, level: Level) -> Summation[Term] | None:
     """None if the sums stay as they were traced."""
     if level in ("as written", "plain"):
         return None
-    program, size = likelihood.program, likelihood.layout.size
     if level == "written blocks":
-        program, size = program.as_written(), 1  # it is differentiated along one direction
-    else:
-        found = _for_jets(likelihood, JETS_BLOCK if level == "blocks" else NO_BLOCKS)
-        if found or level != "blocks":
-            return found
+        return _in_blocks(likelihood, likelihood.program.as_written(), directions=1)
+    found = _for_jets(likelihood, JETS_BLOCK if level == "blocks" else NO_BLOCKS)
+    if found or level != "blocks":
+        return found
+    return _in_blocks(likelihood, likelihood.program, likelihood.layout.size)
+
+
+def _in_blocks(likelihood: Likelihood, program: Program, directions: int) -> Summation[Term]:
+    """The sums in blocks of rows, for JAX to differentiate along so many directions."""
     opened = _opened(program, likelihood.terms)
-    elements = max(GENERAL_BLOCK // max(size, 1), 64)
-    return Summation(*opened, likelihood.sources, elements, 2 * size or 1, for_jets=False)
+    elements = max(GENERAL_BLOCK // max(directions, 1), 64)
+    return Summation(*opened, likelihood.sources, elements, 2 * directions or 1, for_jets=False)
 
 
 def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:

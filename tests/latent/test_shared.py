@@ -1,6 +1,8 @@
 """`shared=` against the joint fit of all curves."""
 
 import pickle
+import subprocess
+import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -95,6 +97,28 @@ def test_a_strongly_correlated_slope_is_identified():
     assert_allclose(fits.shared.errors["b"], (y.size * x.var()) ** -0.5, rtol=1e-7)
     test = jm.likelihood_ratio(fits.shared.refit(fixed={"b": 0}), fits.shared)
     assert_allclose(test.statistic, np.sum(y @ (x - x.mean())) ** 2 / (y.size * x.var()), 1e-6)
+
+
+def test_the_shared_fits_of_two_batches_are_not_compared(counts, fits):
+    other = jm.fit_batch(decay, {"n": jm.each(counts[3:]), "t": T}, START, shared=["tau"])
+    with pytest.raises(ValueError, match="`shared` fits of two batches"):
+        jm.compare(fits.shared, other.shared)
+
+
+ON_DEVICES = """
+import jax, numpy as np, jaxmle as jm
+from jax.scipy.stats import norm
+jax.config.update("jax_num_cpu_devices", 2)
+x = np.random.default_rng(0).normal(3, 2, (7, 9))
+start = {"loc": 0, "scale": 1}
+fits = jm.fit_batch(norm.logpdf, {"x": jm.each(x)}, start, shared=["scale"], devices=2)
+np.testing.assert_allclose(fits.shared.values["scale"], x.var(axis=1).mean() ** 0.5, rtol=1e-8)
+np.testing.assert_allclose(fits.values["loc"], x.mean(axis=1), rtol=1e-6)
+"""
+
+
+def test_a_batch_on_two_devices_gives_the_pooled_variance():
+    subprocess.run([sys.executable, "-c", ON_DEVICES], check=True)
 
 
 def test_it_is_saved_whole(fits):
