@@ -71,13 +71,16 @@ class SharedBatch:
         searched = counts & (ends.status != Status.NO_MAXIMUM.value)
         with np.errstate(all="ignore"):
             curvature = -ends.hessian[:, self.is_shared] @ slopes_by_shared(ends, self.is_shared)
-        model = QuadraticModel(ends.loglik, ends.score[:, self.is_shared].T, curvature.T)
+        # As one array, which is not empty even if every shared parameter is fixed.
+        parts = ends.loglik, ends.score[:, self.is_shared], curvature.reshape(len(curvature), -1)
+        model = np.column_stack(parts).T
+        model = np.where(counts & np.isfinite(model), model, 0)
         for i, (fits, group) in enumerate(self.groups):
             width = min(max(BLOCK_ELEMENTS // group.likelihood.largest, 1), WIDEST, len(fits))
             order = np.full(len(fits) + -len(fits) % width, -1)
             order[: np.count_nonzero(searched[fits])] = np.flatnonzero(searched[fits])
-            parts = (np.where(counts & np.isfinite(part), part, 0)[..., fits] for part in model)
-            found[f"{i}"] = local.Anchors(ends.x[fits], order.reshape(-1, width), *parts)._asdict()
+            anchors = local.Anchors(ends.x[fits], order.reshape(-1, width), model[:, fits])
+            found[f"{i}"] = anchors._asdict()
         return found
 
     def model(self) -> Signature:

@@ -24,11 +24,9 @@ class Anchors(NamedTuple):
 
     x: Numeric  # (fits, parameters)
     order: Numeric  # (blocks, width): the numbers of the fits to search, and then -1
-    # Each fit's greatest W around `x`, with the fits last; zero for one that does not count.
-    # It stands in wherever no search is made, or one fails.
-    value: Numeric
-    score: Numeric
-    curvature: Numeric
+    # Each fit's greatest W around `x`: a column of its value, score and curvature, or zeros if it
+    # does not count. It stands in wherever no search is made, or one fails.
+    model: Numeric
 
 
 def profile(
@@ -56,9 +54,10 @@ def profile(
         return QuadraticModel(*(old.at[..., chosen].set(new, mode="drop") for old, new in pairs))
 
     away = still[:, None] - anchors.x.T[where]
-    fall = times(anchors.curvature, away)
-    value = anchors.value + dot(away, anchors.score - fall / 2)
-    foretold = QuadraticModel(value, anchors.score - fall, anchors.curvature)
+    value, score, curvature = jnp.split(anchors.model, [1, 1 + len(where)])
+    curvature = curvature.reshape(len(where), len(where), count)
+    fall = times(curvature, away)
+    foretold = QuadraticModel(value[0] + dot(away, score - fall / 2), score - fall, curvature)
     found = lax.fori_loop(0, jnp.sum(order[:, 0] >= 0), block, foretold)
     shift = (shared - still)[:, None]
     return found.value + dot(shift, found.score - times(found.curvature, shift) / 2)

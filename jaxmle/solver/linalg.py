@@ -19,7 +19,7 @@ def total(a: Numeric) -> Numeric:
     """The sum over the first axis."""
     if type(a) is np.ndarray:
         return np.add.reduce(a)
-    if len(a) > LARGEST_UNROLLED:
+    if not 0 < len(a) <= LARGEST_UNROLLED:
         return a.sum(0)
     return functools.reduce(lax.add, (lax.index_in_dim(a, i, 0, False) for i in range(len(a))))
 

@@ -105,6 +105,17 @@ def test_the_shared_fits_of_two_batches_are_not_compared(counts, fits):
         jm.compare(fits.shared, other.shared)
 
 
+def test_a_shared_parameter_may_be_fixed():
+    x = np.random.default_rng(0).normal(3, 2, (5, 9))
+    fits = jm.fit_batch(
+        sample, {"x": jm.each(x)}, {"mean": 0, "sd": 1}, shared=["sd"], fixed={"sd": 2}
+    )
+    assert fits.ok.all()
+    assert_allclose(fits.values["mean"], x.mean(axis=1), rtol=1e-7)
+    assert_allclose(fits.errors["mean"], 2 / 3, rtol=1e-7)
+    assert_allclose(fits.shared.loglik, fits.loglik.sum(), rtol=1e-12)
+
+
 ON_DEVICES = """
 import jax, numpy as np, jaxmle as jm
 from jax.scipy.stats import norm
