@@ -15,12 +15,14 @@ from jaxmle.distributions.base import Distribution, Shape
 from jaxmle.distributions.inputs import as_float
 from jaxmle.distributions.inversion import gauss_rule, with_derivatives
 from jaxmle.distributions.special import Tails, both_tails, penalty
-from jaxmle.distributions.validity import nan_unless
+from jaxmle.distributions.validity import exact_or_shortcut, nan_unless
 
 NODES = 16  # in each panel
+FIXED_PANELS = 16  # of the rule that a batch tries first
 PANELS, SPLITS = 48, 48  # equal ones to begin with, and how often the worst may be halved
 CHECK_PANELS, CHECK_VALUES = 512, 256  # the check has edges at this many of the values as well
-TABLE_STEPS, NEWTON_STEPS = 16, 2  # for draws: cells in a panel, and steps within a cell
+TABLE_STEPS = 16  # cells in a panel, for draws
+CELL_NODES, NEWTON_STEPS = 4, 2  # to integrate over such a cell, and to find a quantile in it
 FAR = 40.0  # without a limit, x is the sinh of a variable that runs this far
 INSIDE = 0.37  # a place to evaluate in vain: not an end nor the middle, where poles tend to be
 
@@ -55,7 +57,7 @@ class Density(Distribution):
         2.000
     """
 
-    parameters = ("log_shape", "low", "high", "edges", "log_top", "areas")
+    parameters = ("log_shape", "low", "high", "edges", "log_top", "areas", "log_total")
 
     def __init__(
         self,
@@ -76,13 +78,17 @@ class Density(Distribution):
         self.log_shape = closure.of_function(log_shape, shape)
         # Stand-ins, so that it is a whole pytree while its own panels are being found.
         self.log_top = jnp.zeros(() if shape == (1,) else shape)
-        self.edges = self.areas = self.log_top
+        self.edges = self.areas = self.log_total = self.log_top
         frozen = lax.stop_gradient(self)
-        first = jnp.sort(
-            jnp.append(jnp.linspace(0, 1, PANELS + 1), frozen._place(as_float(points)))
-        )
-        self.edges, self.log_top = lax.stop_gradient(frozen._adapt(first))
+        places = frozen._place(as_float(points))
+        self.edges, self.log_top = lax.stop_gradient(frozen._adapt(_edges(PANELS, places)))
         self.areas = self._areas(self.edges)
+        self.log_total = jnp.log(self.areas.sum(axis=0)) + self.log_top
+        if not any(
+            end is None or (isinstance(end, float) and np.isinf(end)) for end in (low, high)
+        ):
+            fixed = self._by_fixed_rule(_edges(FIXED_PANELS, places))
+            self.log_total = exact_or_shortcut(self.log_total, fixed)
 
     @property
     def batch_shape(self) -> Shape:
@@ -130,7 +136,7 @@ class Density(Distribution):
         """From a table of the cdf and Newton's method: quicker than `invert`, but not for tails."""
         steps = jnp.linspace(0, len(self.areas), len(self.areas) * TABLE_STEPS + 1)
         edges = jnp.interp(steps, jnp.arange(len(self.edges), dtype=steps.dtype), self.edges)
-        areas = self._areas(edges)
+        areas = self._many_areas(edges[:-1], jnp.diff(edges), CELL_NODES)
         ends = areas.cumsum()
         cell = jnp.searchsorted(ends, chances * ends[-1]).clip(max=len(areas) - 1)
         start, width, area = edges[cell], jnp.diff(edges)[cell], areas[cell]
@@ -139,7 +145,7 @@ class Density(Distribution):
         for _ in range(NEWTON_STEPS):
             x, stretch = self._position(start + offset)
             height = stretch * jnp.exp(self._evaluate(x) - self.log_top)
-            better = offset + (wanted - self._integrate(start, offset)) / height
+            better = offset + (wanted - self._many_areas(start, offset, CELL_NODES)) / height
             offset = jnp.where((better > 0) & (better < width), better, offset)
         return self._position(start + offset)[0] + penalty(~(ends[-1] > 0), np.nan)
 
@@ -154,10 +160,17 @@ class Density(Distribution):
         return [self._position(place)[0], self._position(by_mass)[0]]
 
     def _log_total(self, value: Array | None) -> Array:
-        log_total = jnp.log(self.areas.sum(axis=0)) + penalty(~(self.low < self.high), np.nan)
-        return log_total + self.log_top + self._check(log_total, value)
+        return self.log_total + penalty(~(self.low < self.high), np.nan) + self._check(value)
 
-    def _check(self, log_total: Array, value: Array | None) -> Array:
+    def _by_fixed_rule(self, edges: Array) -> Array:
+        """The logarithm of the integral."""
+        edges = edges.reshape(-1, *[1] * len(self.batch_shape))
+        widths, weights = edges[1:] - edges[:-1], gauss_rule(NODES, edges.dtype)[1]
+        logs = self._log_heights(edges[:-1], widths)
+        logs += jnp.log(widths * weights.reshape(-1, *[1] * widths.ndim))
+        return jax.nn.logsumexp(logs.reshape(-1, *self.batch_shape), axis=0)
+
+    def _check(self, value: Array | None) -> Array:
         """NaN unless a finer rule, with edges at the values too, gives the same integral."""
         frozen = lax.stop_gradient(self)
         edges = [frozen.edges, (frozen.edges[1:] + frozen.edges[:-1]) / 2]
@@ -166,8 +179,12 @@ class Density(Distribution):
         if value is not None and not self.batch_shape:
             picks = (jnp.linspace(0, 1, CHECK_VALUES) * (value.size - 1)).astype(int)
             edges.append(frozen._place(jnp.nan_to_num(lax.stop_gradient(value).ravel()[picks])))
-        finer = jnp.log(frozen._areas(jnp.sort(jnp.concatenate(edges))).sum(axis=0))
-        accurate = jnp.abs(finer - log_total) < 10 * jnp.finfo(finer.dtype).eps ** 0.5
+        merged = _sorted(jnp.concatenate(edges)).reshape(-1, *[1] * len(self.batch_shape))
+        finer = frozen._many_areas(merged[:-1], merged[1:] - merged[:-1], NODES).sum(axis=0)
+        change = jnp.log(finer / frozen.areas.sum(axis=0))
+        accurate = (jnp.abs(change) < 10 * jnp.finfo(finer.dtype).eps ** 0.5) & (
+            self.low < self.high
+        )
         return nan_unless(accurate, "INTEGRAL")
 
     def _evaluate(self, x: Array) -> Array:
@@ -201,9 +218,10 @@ class Density(Distribution):
             (x <= self.low) | (place < 0), 0, jnp.where((x >= self.high) | (place > 1), 1, place)
         )
 
-    def _log_heights(self, start: Array, width: Array) -> Array:
+    def _log_heights(self, start: Array, width: Array, nodes: Array | None = None) -> Array:
         """At the nodes of panels, along a new first axis. An empty panel is moved inside."""
-        nodes = gauss_rule(NODES, start.dtype)[0].reshape(-1, *[1] * start.ndim)
+        if nodes is None:
+            nodes = jnp.reshape(gauss_rule(NODES, start.dtype)[0], (-1, *[1] * start.ndim))
         x, stretch = self._position(jnp.where(width == 0, INSIDE, start + width * nodes))
         return self._evaluate(x) + jnp.log(stretch)
 
@@ -217,6 +235,17 @@ class Density(Distribution):
     def _areas(self, edges: Array) -> Array:
         edges = edges.reshape(-1, *[1] * len(self.batch_shape))
         return self._integrate(edges[:-1], edges[1:] - edges[:-1])
+
+    def _many_areas(self, start: Array, width: Array, count: int) -> Array:
+        """`_integrate` with `count` nodes. It takes them in turn, and so stays in the cache."""
+
+        def add(total: Array, rule: tuple[Array, Array]) -> tuple[Array, None]:
+            node, weight = rule
+            height = jnp.exp(self._log_heights(start, width, node) - self.log_top)
+            return total + weight * height, None
+
+        zeros = jnp.zeros_like(width + self.log_top)
+        return width * lax.scan(add, zeros, gauss_rule(count, start.dtype))[0]
 
     def _adapt(self, edges: Array) -> tuple[Array, Array]:
         """Halve the worst panel until none is bad.
@@ -260,12 +289,12 @@ class Density(Distribution):
             halve,
             Panels(starts, widths, errors, sizes, jnp.int32(count)),
         )
-        return jnp.append(jnp.sort(panels.starts), 1), panels.log_sizes.max(axis=0)
+        return jnp.append(_sorted(panels.starts), 1), panels.log_sizes.max(axis=0)
 
 
 class _Unchecked(Density):
-    def _check(self, log_total: Array, value: Array | None) -> Array:
-        return jnp.zeros_like(log_total)
+    def _check(self, value: Array | None) -> Array:
+        return jnp.zeros_like(self.log_total)
 
 
 def unchecked(distribution: Distribution) -> Distribution:
@@ -277,6 +306,17 @@ def unchecked(distribution: Distribution) -> Distribution:
         return _Unchecked.tree_unflatten(None, node.tree_flatten()[0])
 
     return jax.tree.map(replace, distribution, is_leaf=lambda node: isinstance(node, Density))
+
+
+def _edges(panels: int, places: Array) -> Array:
+    """Of so many equal panels, which are also cut at the `places`."""
+    return _sorted(jnp.append(jnp.linspace(0, 1, panels + 1), places))
+
+
+def _sorted(places: Array) -> Array:
+    """Numbers from 0 to 1 are in the order of their bits, and XLA sorts integers far faster."""
+    bits = lax.bitcast_convert_type(places, np.dtype(f"i{places.dtype.itemsize}"))
+    return lax.bitcast_convert_type(lax.sort(bits), places.dtype)
 
 
 def _rule(edges: Array) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
-"""Conditions that must hold at the end of a fit, but are too costly or too strict on the way."""
+"""What must be right at the end of a fit, but is too costly or too strict on the way."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
@@ -15,3 +16,12 @@ def nan_unless(holds: Array, cause: str) -> Array:
     it does not, as inside a `lax.scan`, the NaN applies at every step, which is only slower.
     """
     return checkpoint_name(jnp.where(jnp.all(holds), 0.0, jnp.nan), TAG + cause)
+
+
+@jax.jit
+def exact_or_shortcut(exact: Array, shortcut: Array) -> Array:
+    """`exact`. A batch finds this call by its name, and takes its first steps with `shortcut`.
+
+    A fit whose W then differs from the exact one is done again.
+    """
+    return exact

@@ -8,6 +8,7 @@ behaves the same in every run, and in every process of a cluster.
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -21,7 +22,7 @@ from jax.sharding import NamedSharding
 from jaxmle.engine import kernels, placement
 from jaxmle.engine.kernels import Data, Inputs, Kernel, PerFit
 from jaxmle.engine.placement import SPLIT, WHOLE, Devices
-from jaxmle.ir import compat
+from jaxmle.ir import compat, shortcuts
 from jaxmle.ir.program import Values
 from jaxmle.model import checks
 from jaxmle.model.likelihood import Likelihood
@@ -128,6 +129,20 @@ class Executables:
     def rewritten(self) -> Plan:
         with self._planning():
             return Plan(self.likelihood, "blocks" if self.undivided else "jets", self.on_cpu)
+
+    @functools.cached_property
+    def with_shortcuts(self) -> Executables | None:
+        """Of a cheaper program, if there is one. Whoever uses it must check each result."""
+        traced = self.likelihood.traced
+        with self._planning():
+            program = shortcuts.with_shortcuts(traced.program)
+        if program is None:
+            return None
+        likelihood = Likelihood(
+            dataclasses.replace(traced, program=program), self.likelihood.layout.free
+        )
+        placed = Placed(self.devices, self.on_cpu, self.undivided)
+        return Executables(likelihood, placed, self.variants)
 
     @contextlib.contextmanager
     def _planning(self) -> Iterator[None]:

@@ -87,7 +87,8 @@ def batches_with(problem: Problem, x: np.ndarray, data: Mapping[str, Any]) -> li
 def _replay(problem: Problem, arguments: Mapping[str, Any]) -> Terms:
     """The terms of a traced model, computed from new arguments."""
     traced = problem.likelihood.traced
-    program = traced.program
+    # Tracing will make the rewrites again, and so know of the shortcuts among them.
+    program = traced.program.as_written()
     terms = [term for term in traced.terms if term.observations]
     known = dict(
         zip(program.inputs[len(traced.slots) :], problem.inputs[len(traced.slots) :], strict=True)

@@ -33,7 +33,7 @@ from jaxmle.solver.solution import (
     row_length,
 )
 from jaxmle.solver.status import Cause, Status
-from jaxmle.solver.tolerances import STEPS_PER_ASCENT
+from jaxmle.solver.tolerances import SAME_HEIGHT, STEPS_PER_ASCENT, noise
 
 QUICK_STEPS = 64  # for the first ascent in a batch; most fits need under ten
 USUAL_STEPS = 8  # for estimates of time
@@ -109,10 +109,24 @@ class HostExecutor(Executor):
     def run_ascents(self, fits: np.ndarray, ascents: Ascents) -> np.ndarray:
         if self.problem.fits is None or self.narrow:
             return self._ascents(fits, ascents)
-        rows = self._ascents(fits, ascents.limited(QUICK_STEPS))
+        rows = self._quick_ascents(fits, ascents.limited(QUICK_STEPS))
         unfinished = (rows[:, STATUS] > WORST_OK) & np.isfinite(rows[:, LOGLIK])
         if len(again := np.flatnonzero(unfinished)):
             rows[again] = self.for_examination().run_ascents(fits[again], take(ascents, again))
+        return rows
+
+    def _quick_ascents(self, fits: np.ndarray, ascents: Ascents) -> np.ndarray:
+        """By the model's shortcuts, except in the fits where they change W."""
+        if (cheaper := self.executables.with_shortcuts) is None:
+            return self._ascents(fits, ascents)
+        executor = HostExecutor(self.problem._replace(executables=cheaper), self.progress)
+        rows = executor._ascents(fits, ascents)
+        end = from_rows(rows, self.size)
+        with np.errstate(invalid="ignore"):
+            gap = abs(self.values(fits, end.x) - end.loglik)
+            is_exact = gap <= SAME_HEIGHT + noise(end.loglik, np.zeros_like(gap))
+        if len(again := np.flatnonzero(~is_exact)):
+            rows[again] = self._ascents(fits[again], take(ascents, again))
         return rows
 
     def values_around(self, fits: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -11,28 +11,27 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend import core
 from jax.scipy import special
 
 from jaxmle.distributions.gamma import log_beta
 from jaxmle.distributions.special import xlog1py, xlogy
-from jaxmle.ir import compat
+from jaxmle.ir import compat, convolution, shortcuts
 from jaxmle.ir.program import Op, Program, Replacement
-
-LONGEST_SUMMED = 16  # elements of a kernel
-TOEPLITZ_BLOCK = 32  # results of a convolution that one row of a matrix product gives
 
 
 def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | None:
     """What to trace in place of `op`, if anything. The parameters are the first inputs."""
+    if shortcuts.is_offered(op):
+        return jnp.copy, op.inputs[:1]
     if op.name == "jit":
         is_beta = compat.is_log_beta(op.params) and _broadcasts_plainly(op.params)
         return (log_beta, op.inputs) if is_beta else None
     if op.primitive.multiple_results and (safer := _safer_xlogy(program, op)):
         return safer, op.inputs
-    if op.name == "conv_general_dilated":
-        return functools.partial(_convolution, op), op.inputs
+    if op.name == convolution.CONVOLUTION:
+        return functools.partial(convolution.directly, op), op.inputs
     if op.name != "mul":
         return None
     for factor, other in (op.inputs, op.inputs[::-1]):
@@ -85,45 +84,6 @@ def _descriptions(
 ) -> list[str | None]:
     closed = jax.make_jaxpr(function)(*kinds)
     return [str(closed), *(compat.library_rule(eqn.params) for eqn in closed.jaxpr.eqns)]
-
-
-def _convolution(op: Op, signal: Array, kernel: Array) -> Array:
-    params, size = op.params, kernel.shape[-1]
-    steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
-    plain = steps == (1, 1, 1) and params["dimension_numbers"] == ((0, 1, 2),) * 3
-    finite = [jnp.isfinite(array) for array in (signal, kernel)]
-    plain &= kernel.size == size
-
-    def convolve(*arrays: Array) -> Array:
-        return _correlation(params["padding"][0], *arrays) if plain else op(*arrays)[0]
-
-    if plain and size <= LONGEST_SUMMED:
-        return convolve(signal, kernel)
-    result = convolve(jnp.where(finite[0], signal, 0), jnp.where(finite[1], kernel, 0))
-    tainted = convolve((~finite[0]).astype(signal.dtype), jnp.ones_like(kernel))
-    return result + jnp.where((tainted != 0) | ~finite[1].all(), jnp.nan, 0)
-
-
-def _correlation(padding: tuple[int, int], signal: Array, kernel: Array) -> Array:
-    """Many times faster than XLA's own, and without the rounding that an FFT leaves in tails."""
-    size, zero = kernel.size, jnp.zeros((), signal.dtype)
-    count = signal.shape[-1] + sum(padding) - size + 1
-    if size <= LONGEST_SUMMED:
-        padded = lax.pad(signal, zero, [(0, 0, 0), (0, 0, 0), (*padding, 0)])
-        shifted = (padded[..., i : i + count] * kernel[0, 0, i] for i in range(size))
-        return functools.reduce(jnp.add, shifted)
-    # Each block of results is a window of the signal times one Toeplitz matrix.
-    block = max(TOEPLITZ_BLOCK, size // 8)
-    blocks, reach = -(-count // block), -(-(size - 1) // block) + 1
-    after = (blocks + reach - 1) * block - padding[0] - signal.shape[-1]
-    rows = lax.pad(signal[:, 0], zero, [(0, 0, 0), (padding[0], after, 0)])
-    rows = rows.reshape(len(signal), -1, block)
-    windows = jnp.concatenate([rows[:, i : i + blocks] for i in range(reach)], axis=2)
-    # Rows that are read one element short each start one place later.
-    length = (reach + 1) * block
-    repeated = jnp.tile(jnp.pad(kernel.ravel(), (0, length + 1 - size)), block)
-    toeplitz = repeated[: block * length].reshape(block, length)[:, : reach * block]
-    return (windows @ toeplitz.T).reshape(len(signal), 1, -1)[..., :count]
 
 
 def _are_counts(program: Program, variable: int) -> bool:

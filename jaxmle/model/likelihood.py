@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmle.distributions import Distribution, Poisson
 from jaxmle.ir import analysis, symmetry
+from jaxmle.ir.convolution import CONVOLUTION
 from jaxmle.ir.operations import FACTORISING, uses
 from jaxmle.model.binding import CLUSTERS, FACTORS, FREQUENCIES, WEIGHTS
 from jaxmle.model.parameters import Layout
@@ -121,8 +122,8 @@ class Likelihood:
 
     @functools.cached_property
     def convolves(self) -> bool:
-        """Whether it holds a convolution."""
-        return any(uses(op, ["conv_general_dilated"]) for op in self.traced.program.ops)
+        """Whether W needs XLA's own convolution."""
+        return any(uses(op, [CONVOLUTION]) for op in self.program.needed(self.rows))
 
     @functools.cached_property
     def symmetries(self) -> Symmetries:

@@ -1,0 +1,90 @@
+"""A batch tries FFTs and fixed quadrature first, and still gives what single fits do."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.signal
+from jax.scipy import signal
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import jaxmle as jm
+from jaxmle.distributions import Density, Poisson
+
+T = np.arange(200.0)
+RESPONSE = stats.norm.pdf(T, 40, 3)
+
+
+def only_shortcuts_ran(fits):
+    executables = fits._source.executables
+    assert executables.with_shortcuts.has_run
+    return not executables.has_run
+
+
+def assert_like_single_fits(fits, start):
+    assert fits.ok.all()
+    for i in range(2):
+        single = fits[i].refit(start=start)
+        assert_allclose(fits.loglik[i], single.loglik, rtol=1e-10)
+        for name, error in single.errors.items():
+            assert abs(fits.values[name][i] - single.values[name]) < 1e-5 * error
+            assert_allclose(fits.errors[name][i], error, rtol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize("name", ["convolve", "correlate"])
+@pytest.mark.parametrize("shapes", [((301,), (100,)), ((97,), (128,)), ((12, 9), (4, 5))])
+def test_the_fft_equals_scipys_direct_sums(shapes, name, mode):
+    x, kernel = (np.random.default_rng(0).random(shape) for shape in shapes)
+    weights = np.sin(np.arange(1e3))
+
+    def weighted(result):
+        return result.ravel() * weights[: result.size]
+
+    def model(x, kernel, a):
+        return weighted(getattr(signal, name)(a * x, kernel, mode, "direct")) - a * a
+
+    fits = jm.fit_batch(model, {"x": jm.each(x[None][:0]), "kernel": kernel}, {"a": 1})
+    likelihood = fits._source.executables.with_shortcuts.likelihood
+    program = likelihood.program
+    assert any(op.name == "fft" for op in program.ops)
+    with jax.enable_x64():
+        known = dict(zip(program.inputs, [1.0, x, kernel, *fits._source.inputs[3:]], strict=True))
+        (found,) = jax.jit(lambda: program.run(known, likelihood.rows))()
+    expected = weighted(getattr(scipy.signal, name)(x, kernel, mode, "direct")) - 1
+    assert_allclose(found, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("background", [2.0, 0.0])
+def test_a_decay_through_a_long_response(background):
+    """With no background, the mean before the pulse is far below an FFT's rounding."""
+
+    def mean(xp, height, lifetime):
+        return background + xp.convolve(height * xp.exp(-T / lifetime), RESPONSE)[:200]
+
+    def model(n, height, lifetime):
+        return jm.observe(n, Poisson(mean(jnp, height, lifetime)))
+
+    n = np.random.default_rng(0).poisson(mean(np, 100, 30), (5, 200))
+    n[:, 12] += 1
+    start = {"height": 80, "lifetime": 20}
+    fits = jm.fit_batch(model, {"n": jm.each(n)}, start)
+    assert only_shortcuts_ran(fits) == (background > 0)
+    means = [mean(np, *p) for p in zip(*fits.values.values(), strict=True)]
+    assert_allclose(fits.loglik, stats.poisson.logpmf(n, means).sum(axis=1), rtol=1e-10)
+    assert_like_single_fits(fits, start)
+
+
+@pytest.mark.parametrize("scale", [5.0, 0.2])
+def test_a_density_with_a_wide_and_a_narrow_peak(scale):
+    def model(x, loc, width):
+        return jm.observe(x, Density(lambda t: -0.5 * ((t - loc) / (scale * width)) ** 2, 0, 100))
+
+    x = np.random.default_rng(0).normal(47, scale, (5, 50))
+    fits = jm.fit_batch(model, {"x": jm.each(x)}, {"loc": 47.1, "width": 1.2})
+    assert fits.ok.all()
+    assert only_shortcuts_ran(fits) == (scale > 1)
+    assert_allclose(fits.values["loc"], x.mean(axis=1), rtol=1e-8)
+    assert_allclose(scale * fits.values["width"], x.std(axis=1), rtol=1e-6)
+    assert_allclose(fits.errors["loc"], x.std(axis=1) / np.sqrt(50), rtol=1e-5)
