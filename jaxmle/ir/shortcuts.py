@@ -9,14 +9,13 @@ import functools
 
 import jax.numpy as jnp
 
-from jaxmle.distributions.validity import exact_or_shortcut
 from jaxmle.ir import convolution
 from jaxmle.ir.program import Builder, Op, Program, Replacement
 
 
 def is_offered(op: Op) -> bool:
-    """Whether it is a call of `exact_or_shortcut`. After a `vmap`, the two may differ in shape."""
-    is_call = op.name == "jit" and op.params["name"] == exact_or_shortcut.__name__
+    """Whether it is a call of `validity.exact_or_shortcut`. A `vmap` may have mapped only one."""
+    is_call = op.name == "jit" and op.params["name"] == "exact_or_shortcut"
     return is_call and [kind.shape for kind in op.kinds] == [op.kinds[0].shape] * 2
 
 
