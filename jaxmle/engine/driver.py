@@ -106,7 +106,7 @@ def _examined(
         return outcome
     doubtful = np.flatnonzero(is_doubtful(end, options))
     lanes = Lanes(executor.for_examination(), fits, x0, bounds)
-    count = max(EXAMINED_ELEMENTS // x0.shape[1] ** 2 // 4, 1)
+    count = max(EXAMINED_ELEMENTS // x0.shape[1] ** 2, 1)
     for some in (doubtful[i : i + count] for i in range(0, len(doubtful), count)):
         solution, basis = maximise(lanes.take(some), end.take(some), options)
         put(outcome, some, Outcome(solution, basis if keep_basis else None))

@@ -27,7 +27,7 @@ from jaxmle.solver.status import Cause
 Inputs = Sequence[Numeric]  # of the likelihood; None for a parameter that is wholly free
 PerFit = tuple[bool, ...]  # which inputs have a leading axis of fits
 
-GROUP = 32  # points in one request of `grouped_values`
+GROUP = 16  # points in one request of `grouped_values`
 # A block may stop when the share of its lanes that still run is below steps / STRAGGLER_STEPS,
 # up to this share. Running those again, together, costs less than having the block wait.
 STRAGGLER_STEPS, MOST_STRAGGLERS = 200, 1 / 3

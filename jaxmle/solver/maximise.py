@@ -68,10 +68,13 @@ def maximise(lanes: Lanes, end: Solution, options: SolverOptions) -> Outcome:
     live, zeros = np.arange(count), np.zeros((3, count), np.int32)
     best = take(Outcome(end, end.basis), live)
     progress = _Progress(best, lanes.x0.copy(), np.zeros_like(lanes.x0), *zeros)
+    is_brief = options.max_steps < STEPS_PER_ASCENT  # a small budget also limits the examinations
     with np.errstate(all="ignore"):
         while True:
             some, before = lanes.take(live), take(progress, live)
-            found = _examine(some, end, options.max_steps - before.steps - end.steps, options)
+            budget = options.max_steps - before.steps - end.steps
+            wanted = (budget > 0) & ~(is_brief & _is_nothing_new(before, end))
+            found = _examine(some, end, wanted, budget, is_brief)
             after, done = _plan(before, found, some.x0, options)
             put(progress, live, after)
             live = live[~done]
@@ -97,19 +100,24 @@ def _ascend_again(lanes: Lanes, progress: _Progress, options: SolverOptions) -> 
     return lanes.executor.ascend(lanes.fits, start, lanes.bounds, options)
 
 
+def _is_nothing_new(progress: _Progress, end: Solution) -> np.ndarray:
+    """Whether a fresh attempt has failed, no higher than an end that is already understood."""
+    best, is_fresh = progress.best.solution, (progress.attempt > 0) & (progress.resumptions == 0)
+    return is_fresh & best.at_top & ~end.ok & (end.loglik < best.loglik + SAME_HEIGHT)
+
+
 def _examine(
-    lanes: Lanes, end: Solution, budget: np.ndarray, options: SolverOptions
+    lanes: Lanes, end: Solution, wanted: np.ndarray, budget: np.ndarray, is_brief: bool
 ) -> _Examination:
-    """An end that is a plain maximum, or has no steps left, is taken as it is."""
+    """An end that is a plain maximum, or whose examination is not `wanted`, is taken as it is."""
     nowhere = np.zeros_like(end.x)
     found = _Examination(Outcome(end, end.basis), np.zeros(len(end.x), bool), end.x, end.x, nowhere)
     found = take(found, np.arange(len(end.x)))  # a copy of each array, to write to
     diverged = tolerances.diverged(end.x, lanes.x0, diagonals(end.covariance)).any(axis=1)
-    if not len(rows := np.flatnonzero((~end.ok | diverged) & (budget > 0))):
+    if not len(rows := np.flatnonzero((~end.ok | diverged) & wanted)):
         return found
 
     lanes, end = lanes.take(rows), end.take(rows)
-    is_brief = options.max_steps < STEPS_PER_ASCENT
     point = polish(lanes, end, np.minimum(budget[rows], BRIEF_POLISH if is_brief else np.inf))
     rays = _with_levelled_runaways(lanes, point, survey(lanes, point))
     solution = _snapped_to_bounds(lanes, diagnose(lanes, end, point, rays))
