@@ -55,6 +55,12 @@ def _unit_of(value: Any) -> object:
 
 def as_number(value: ArrayLike) -> Array:
     """An array in the working precision: complex if `value` is, and otherwise real."""
+    if (
+        isinstance(value, jax.Array)
+        and value.dtype == jnp.result_type(float)
+        and not value.weak_type
+    ):
+        return value  # converting it would take a tenth of the time of a trace
     given = unwrapped(value, "A value or a parameter of a distribution")
     try:
         array = given if isinstance(given, jax.Array) else np.asarray(given)

@@ -1,5 +1,6 @@
 """Start the fit of very many rows from that of a sample of them."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -38,13 +39,18 @@ def rows_for_blocks(plan: Plan, prepared: Values, thinning: int) -> Values:
             found |= {rows_key(cut): prepared[whole] for cut, (whole, _) in part.cuts.items()}
             continue
         count = part.blocks(thinning) * part.block
-        places = np.arange(count) + np.random.default_rng(0).random(count)
-        chosen = (places * (part.length / count)).astype(int)
+        chosen = _sampled_rows(part.length, count)
         for cut, (whole, axis) in part.cuts.items():
             array = np.asarray(prepared[whole])
             found[rows_key(cut)] = sample = aligned_empty(array.shape, array.dtype)
             sample.swapaxes(0, axis)[:count] = array.swapaxes(0, axis)[chosen]
     return found
+
+
+@functools.lru_cache(maxsize=4)
+def _sampled_rows(length: int, count: int) -> np.ndarray:
+    places = np.arange(count) + np.random.default_rng(0).random(count)
+    return (places * (length / count)).astype(int)
 
 
 def by_way_of_sample(

@@ -2,20 +2,27 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmle.ir import compat
+from jaxmle.ir.elementwise import on_shape
 from jaxmle.ir.program import Builder, Op, Program
 from jaxmle.ir.unroll import LONGEST
+from jaxmle.ir.vectorised import REPLACEMENTS
 
 MOST_REPEATED = 50  # operations in the body of a scan that is written out
 
 
-def lowered(program: Program) -> Program:
-    """The same variables, computed without `logsumexp`, short scans and small triangular solves."""
+def lowered(program: Program, sources: Collection[int]) -> Program:
+    """The same variables, computed without `logsumexp`, short scans and small triangular solves.
+
+    Functions of the data alone are vectorised here, since they stay outside the loop over rows.
+    """
+    moving = program.downstream(sources)
     builder = Builder(extending=dataclasses.replace(program, ops=[], producers={}))
     for op in program.ops:
         body = compat.called_jaxpr(op.primitive, op.params)
@@ -25,6 +32,9 @@ def lowered(program: Program) -> Program:
             results = _written_out(builder, op)
         elif op.name == "triangular_solve" and _is_small_solve(program, op):
             results = builder.apply(functools.partial(_by_inverse, op), op.inputs)
+        elif op.name in REPLACEMENTS and moving.isdisjoint(op.outputs):
+            kinds, shape = program.shapes(op.inputs), program.shape(op.outputs[0])
+            results = builder.apply(on_shape(op, kinds, shape, vectorise=True), op.inputs)
         else:
             builder.append(op)
             continue

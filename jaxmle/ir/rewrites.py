@@ -64,7 +64,12 @@ def _safer_xlogy(program: Program, op: Op) -> Callable[[Array, Array], Array] | 
 
 def _broadcasts_plainly(params: compat.Params) -> bool:
     """Whether a call pairs its arguments' axes as NumPy does. After a `vmap`, it may not."""
-    for eqn in (eqn for body in core.jaxprs_in_params(params) for eqn in body.eqns):
+    return all(map(_keeps_axes, core.jaxprs_in_params(params)))
+
+
+@functools.lru_cache(maxsize=64)
+def _keeps_axes(body: core.Jaxpr) -> bool:
+    for eqn in body.eqns:
         if eqn.primitive.name == "broadcast_in_dim":
             rank, axes = len(eqn.params["shape"]), tuple(eqn.params["broadcast_dimensions"])
             if axes != tuple(range(rank - len(axes), rank)):

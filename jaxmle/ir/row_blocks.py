@@ -82,7 +82,8 @@ class Summation[Term: Summand]:
             return None
 
         def stop(op: Op) -> bool:
-            costly = op.name not in CHEAP and moving.isdisjoint(op.outputs)
+            # Fresh memory for a quotient costs more than dividing again at every step.
+            costly = op.name not in CHEAP | {"div"} and moving.isdisjoint(op.outputs)
             has_own_rule = op.name == compat.CUSTOM_JVP and not is_repeatable(op)
             return has_own_rule or (costly and program.size(op.outputs[0]) <= MOST_KEPT)
 

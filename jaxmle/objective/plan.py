@@ -121,7 +121,9 @@ def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
     size, sources = likelihood.layout.size, likelihood.sources
     if size > analysis.MOST_JETS:
         return None
-    program, terms = _opened(in_real_arithmetic(lowered(likelihood.program)), likelihood.terms)
+    program, terms = _opened(
+        in_real_arithmetic(lowered(likelihood.program, sources)), likelihood.terms
+    )
     summation = Summation(program, terms, sources, block, 2 * size or 1, for_jets=True)
     program, columns = summation.program, [c for part in summation.parts for c in part.columns]
     active = analysis.active_variables(program, sources, differentiated(columns))
