@@ -18,7 +18,7 @@ from jax.scipy import special
 from jaxmle.distributions.gamma import log_beta
 from jaxmle.distributions.special import xlog1py, xlogy
 from jaxmle.ir import compat, convolution, shortcuts
-from jaxmle.ir.program import Op, Program, Replacement
+from jaxmle.ir.program import Op, Program, Replacement, Shape
 
 
 def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | None:
@@ -51,6 +51,9 @@ def _safer_xlogy(program: Program, op: Op) -> Callable[[Array, Array], Array] | 
     kinds = tuple(program.types[v] for v in op.inputs)
     if len(kinds) != 2 or len(op.outputs) != 1 or not all(map(_is_number, kinds)):
         return None
+    shape = program.shape(op.outputs[0])
+    if not all(_broadcasts_to(kind.shape, shape) for kind in kinds):
+        return None
     if not _broadcasts_plainly(op.params):
         return None
     # They are recognised by comparison with a trace of the public functions.
@@ -77,6 +80,11 @@ def _keeps_axes(body: core.Jaxpr) -> bool:
         elif eqn.primitive.name == "transpose" or not _broadcasts_plainly(eqn.params):
             return False
     return True
+
+
+def _broadcasts_to(shape: Shape, result: Shape) -> bool:
+    pairs = zip(shape[::-1], result[::-1], strict=False)
+    return len(shape) <= len(result) and all(own in (1, wanted) for own, wanted in pairs)
 
 
 def _is_number(kind: jax.core.ShapedArray) -> bool:
