@@ -41,7 +41,7 @@ def active_variables(program: Program, sources: Iterable[int], outputs: Iterable
     """The variables through which derivatives flow from the sources to the outputs."""
 
     def carries(variable: int) -> bool:
-        return getattr(program.types[variable].dtype, "kind", "") in ("f", "c")
+        return program.kind(variable) in ("f", "c")
 
     ops = [op for op in program.ops if op.name != "stop_gradient"]
     moving, useful = set(sources), set(outputs)
@@ -57,7 +57,7 @@ def active_variables(program: Program, sources: Iterable[int], outputs: Iterable
 def is_elementwise_or_linear(program: Program, active: Collection[int], size: int) -> bool:
     """Whether forward mode surely works, and jets suit the program as it stands."""
     ops = [op for op in program.ops if any(v in active for v in op.outputs)]
-    if any(program.types[v].dtype.kind == "c" for v in active):
+    if any(program.kind(v) == "c" for v in active):
         return False
     if not all(op.name in LINEAR or is_elementwise(op) for op in ops):
         return False

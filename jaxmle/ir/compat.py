@@ -6,7 +6,7 @@ slower path, or an error comes without jaxmle's advice.
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jax.extend import core
 Params = Mapping[str, Any]  # of a primitive
 
 CUSTOM_JVP = "custom_jvp_call"
+HIGH_LEVEL = "call_hi_primitive"  # such as `searchsorted`
 # The parameters that hold derivative rules, as Python functions that each trace makes anew.
 RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
 
@@ -32,9 +33,10 @@ SEPARATE_KERNELS: dict[str, object] = {
 }
 
 # Where the rules of mathematical functions live. Elsewhere in JAX, a rule may wrap a user's.
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY = re.compile(
     re.escape(os.path.dirname(jax.__file__)) + r".*[/\\](lax|nn|numpy|ops|scipy)[/\\]|"
-    + re.escape(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+    + re.escape(_OURS)
 )  # fmt: skip
 
 
@@ -48,6 +50,10 @@ def library_rule(params: Params) -> str | None:
     return _library_source(params.get("jvp_jaxpr_fun"))
 
 
+def is_our_rule(params: Params) -> bool:
+    return (library_rule(params) or "").partition(" at ")[2].startswith(_OURS)
+
+
 def _library_source(function: object) -> str | None:
     source = getattr(getattr(function, "debug_info", None), "func_src_info", "")
     return source if _LIBRARY.match(source.partition(" at ")[2]) else None
@@ -58,9 +64,17 @@ def is_log_beta(params: Params) -> bool:
     return (_library_source(params["jaxpr"].jaxpr) or "").startswith("_betaln at ")
 
 
-def is_log_sum_exp(params: Params) -> bool:
-    """Whether a call is of JAX's `logsumexp`, whose body has the derivatives of its rule."""
-    return "logsumexp" in (library_rule(params) or "").partition(" at ")[0]
+def transparent_body(primitive: core.Primitive, params: Params) -> core.ClosedJaxpr | None:
+    """The body of a call that has the call's derivatives: `checkpoint`, `logsumexp`, `softmax`."""
+    if primitive.name == "remat2":
+        return core.ClosedJaxpr(params["jaxpr"], ())
+    name = (library_rule(params) or "").partition(" at ")[0]
+    return called_jaxpr(primitive, params) if "logsumexp" in name or "softmax" in name else None
+
+
+def expanded(function: Callable[..., object], *kinds: object) -> core.ClosedJaxpr:
+    """A jaxpr in which each of JAX's high-level primitives is written in ordinary ones."""
+    return jax.jit(function).trace(*kinds).lojax.jaxpr
 
 
 def came_from_callback(error: BaseException) -> bool:

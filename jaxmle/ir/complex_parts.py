@@ -27,7 +27,7 @@ def in_real_arithmetic(program: Program) -> Program:
     """The same variables, with the real ones computed from real ones wherever there is a rule."""
 
     def is_complex(variable: int) -> bool:
-        return getattr(program.types[variable].dtype, "kind", "") == "c"
+        return program.kind(variable) == "c"
 
     if not any(map(is_complex, range(len(program.types)))):
         return program
@@ -81,7 +81,7 @@ def _is_square(op: Op) -> bool:
 
 
 def _rule(program: Program, op: Op) -> Callable[..., Parts] | None:
-    kinds = [getattr(program.types[v].dtype, "kind", "") for v in op.outputs]
+    kinds = [program.kind(v) for v in op.outputs]
     if kinds not in (["f"], ["c"]):
         return None
     if op.name == "integer_pow":

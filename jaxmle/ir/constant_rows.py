@@ -49,7 +49,7 @@ def stop_constant_derivatives(builder: Builder, parameters: Collection[int]) -> 
 
     followed = [op for op in program.ops if op.name in _RESHAPING or is_elementwise(op)]
     for op in followed:
-        is_real = program.types[op.outputs[0]].dtype.kind in "fc"
+        is_real = program.kind(op.outputs[0]) in "fc"
         found = _result(op, list(map(kind, op.inputs)), program.literals) if is_real else _FINITE
         kinds[op.outputs[0]] = found
 
@@ -57,7 +57,7 @@ def stop_constant_derivatives(builder: Builder, parameters: Collection[int]) -> 
     guarded, absorbed = set[int](), set[int]()
     for op in reversed(followed):
         (result,), infinite = op.outputs, [v for v in op.inputs if Constant.INFINITE in kind(v)]
-        if result not in moving or not kind(result) or program.types[result].dtype.kind != "f":
+        if result not in moving or not kind(result) or program.kind(result) != "f":
             continue
         steep = op.name in _STEEP_AT_ZERO and op.inputs[0] in moving
         steep = steep and Constant.ZERO in kind(op.inputs[0])
@@ -114,7 +114,7 @@ def _insert_guards(
     @functools.cache
     def mask(variable: int) -> int | bool:
         """A variable that says which elements are constant, or one answer for all."""
-        if variable not in moving or program.types[variable].dtype.kind not in "fc":
+        if variable not in moving or program.kind(variable) not in "fc":
             return True
         if variable not in possible:
             return False

@@ -45,7 +45,7 @@ def propagate(
         values.update(zip(op.outputs, results, strict=True))
         if any(v in active for v in op.outputs):
             incoming = [jets.get(v, CONSTANT) for v in op.inputs]
-            is_real = all(program.types[v].dtype.kind != "c" for v in op.inputs + op.outputs)
+            is_real = all(program.kind(v) != "c" for v in op.inputs + op.outputs)
             if is_real and op.name in LINEAR - SUMS:
                 jets.update(zip(op.outputs, _linear(op, arguments, incoming), strict=True))
             elif is_real and is_elementwise(op):
@@ -195,4 +195,4 @@ def _by_transforms(
 def _stand_in(argument: Numeric, part: Numeric) -> Numeric:
     if part is not None:
         return jnp.broadcast_to(part, np.shape(argument))
-    return lax.full_like(argument, 0) if argument.dtype.kind == "f" else argument
+    return lax.full_like(argument, 0) if jnp.issubdtype(argument.dtype, np.floating) else argument

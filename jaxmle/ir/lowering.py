@@ -2,50 +2,75 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmle.ir import compat
 from jaxmle.ir.elementwise import on_shape
+from jaxmle.ir.operations import has_repeatable_results
 from jaxmle.ir.program import Builder, Op, Program
 from jaxmle.ir.unroll import LONGEST
 from jaxmle.ir.vectorised import REPLACEMENTS
 
 MOST_REPEATED = 50  # operations in the body of a scan that is written out
+MANY_ROWS = 32  # fewer are not worth a longer program
 
 
 def lowered(program: Program, sources: Collection[int]) -> Program:
-    """The same variables, computed without `logsumexp`, short scans and small triangular solves.
-
-    Functions of the data alone are vectorised here, since they stay outside the loop over rows.
-    """
+    """The same variables, from operations that act on each row alone wherever that is possible."""
     moving = program.downstream(sources)
     builder = Builder(extending=dataclasses.replace(program, ops=[], producers={}))
-    for op in program.ops:
-        body = compat.called_jaxpr(op.primitive, op.params)
-        if body and not body.consts and compat.is_log_sum_exp(op.params):
-            results = builder.inline(body, op.inputs)
-        elif op.name == "scan" and _is_short_scan(op):
-            results = _written_out(builder, op)
-        elif op.name == "triangular_solve" and _is_small_solve(program, op):
-            results = builder.apply(functools.partial(_by_inverse, op), op.inputs)
-        elif op.name in REPLACEMENTS and moving.isdisjoint(op.outputs):
-            kinds, shape = program.shapes(op.inputs), program.shape(op.outputs[0])
-            results = builder.apply(on_shape(op, kinds, shape, vectorise=True), op.inputs)
-        else:
-            builder.append(op)
-            continue
+
+    def lower(op: Op) -> None:
+        first = len(builder.program.ops)
+        results = _simpler(builder, op, not moving.isdisjoint(op.inputs))
+        if results is None:
+            return builder.append(op)
+        if op.name == compat.HIGH_LEVEL:  # which may have left a loop
+            added, builder.program.ops[first:] = builder.program.ops[first:], []
+            for inner in added:
+                lower(inner)
         for result, output in zip(results, op.outputs, strict=True):
             builder.alias(result, output)
+
+    for op in program.ops:
+        lower(op)
     return builder.program
+
+
+def _simpler(builder: Builder, op: Op, moves: bool) -> list[int] | None:
+    """The results of some operations, now appended, that can stand for `op`."""
+    program, body = builder.program, compat.transparent_body(op.primitive, op.params)
+    if body and not body.consts:
+        return builder.inline(body, op.inputs)
+    if op.name == "scan" and _is_short_scan(op):
+        return _written_out(builder, op)
+    if op.name == "triangular_solve" and _is_small_solve(program, op):
+        return builder.apply(functools.partial(_by_inverse, op), op.inputs)
+    if op.name == "gather" and _picks_from_each_row(program, op):
+        return builder.apply(functools.partial(_from_each_row, op), op.inputs)
+    if op.name == compat.CUSTOM_JVP and len(op.outputs) > 1 and has_repeatable_results(op):
+        return [builder.apply(_one_result(op, i), op.inputs)[0] for i in range(len(op.outputs))]
+    # Whole numbers have no derivative whose rule could be lost.
+    if op.name == compat.HIGH_LEVEL and moves and all(program.kind(v) == "i" for v in op.outputs):
+        body = compat.expanded(op.__call__, *program.shapes(op.inputs))
+        return None if body.consts else builder.inline(body, op.inputs)
+    # A function of the data alone stays outside the loop over rows, where the others are swapped.
+    if op.name in REPLACEMENTS and not moves and program.size(op.outputs[0]) >= MANY_ROWS:
+        kinds, shape = program.shapes(op.inputs), program.shape(op.outputs[0])
+        return builder.apply(on_shape(op, kinds, shape, vectorise=True), op.inputs)
+    return None
 
 
 def _is_short_scan(op: Op) -> bool:
     body, length = op.params["jaxpr"], op.params["length"]
-    is_short = 0 < length <= LONGEST and len(body.jaxpr.eqns) <= MOST_REPEATED
+    on_rows = any(kind.size >= MANY_ROWS for kind in body.out_avals)
+    longest = LONGEST * MOST_REPEATED // max(len(body.jaxpr.eqns), 1) if on_rows else LONGEST
+    is_short = 0 < length <= longest and len(body.jaxpr.eqns) <= MOST_REPEATED
     return is_short and not body.consts and not op.has_effects
 
 
@@ -64,6 +89,37 @@ def _written_out(builder: Builder, op: Op) -> list[int]:
         carries, outputs[i] = results[:carried], results[carried:]
     columns = zip(*(outputs[i] for i in range(length)), strict=True)
     return carries + [builder.apply(lambda *some: jnp.stack(some), column)[0] for column in columns]
+
+
+def _one_result(op: Op, position: int) -> Callable[..., Array]:
+    def result(*arguments: Array) -> Array:
+        return op(*arguments)[position]
+
+    call = jax.custom_jvp(result)
+    call.defjvp(lambda primals, tangents: jax.jvp(result, primals, tangents))
+    return call
+
+
+def _picks_from_each_row(program: Program, op: Op) -> bool:
+    """Whether it is `table[arange(len(table)), columns]`."""
+    (table, places), numbers = op.inputs, op.params["dimension_numbers"]
+    joined, count = program.producers.get(places), program.shape(table)[0]
+    if program.shape(places) != (count, 2) or op.params["slice_sizes"] != (1, 1):
+        return False
+    if not joined or joined.name != "concatenate" or len(joined.inputs) != 2:
+        return False
+    rows = joined.inputs[0]
+    is_plain = numbers.start_index_map == numbers.collapsed_slice_dims == (0, 1)
+    if not is_plain or not program.upstream([rows]).isdisjoint(program.inputs):
+        return False
+    with jax.ensure_compile_time_eval():
+        return np.array_equal(program.run({}, [rows])[0], np.arange(count)[:, None])
+
+
+def _from_each_row(op: Op, table: Array, places: Array) -> Array:
+    numbers = lax.GatherDimensionNumbers((), (1,), (1,), (0,), (0,))
+    mode, fill = op.params["mode"], op.params["fill_value"]
+    return lax.gather(table, places[:, 1:], numbers, (1, 1), mode=mode, fill_value=fill)
 
 
 def _is_small_solve(program: Program, op: Op) -> bool:

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Collection
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Primitive, jaxprs_in_params
 
 from jaxmle.ir import compat
 from jaxmle.ir.program import Op
+from jaxmle.solver.arrays import Numeric
 
 SUMS = {"add", "sub", "neg"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "not", "xor"}
@@ -86,7 +88,15 @@ def is_elementwise(op: Op) -> bool:
 
 def is_repeatable(op: Op) -> bool:
     """Whether it is elementwise, derivatives included, in a way that suits any shape."""
-    return _has_trusted_rule(op) and is_elementwise(op)
+    return len(op.outputs) == 1 and has_repeatable_results(op)
+
+
+def has_repeatable_results(op: Op) -> bool:
+    """`is_repeatable`, for any number of results."""
+    if op.name != compat.CUSTOM_JVP or compat.is_our_rule(op.params):
+        return _acts_by_element(op)
+    rule = op.primitive, tuple(op.params.items()), op.kinds
+    return _acts_by_element(op) and _rule_acts_by_element(*rule)
 
 
 def uses(op: Op, names: Collection[str]) -> bool:
@@ -99,19 +109,44 @@ def uses(op: Op, names: Collection[str]) -> bool:
     return holds(op.primitive, op.params)
 
 
-def _has_trusted_rule(op: Op) -> bool:
-    return op.name != compat.CUSTOM_JVP or compat.library_rule(op.params) is not None
+@functools.lru_cache(maxsize=64)
+def _rule_acts_by_element(
+    primitive: Primitive,
+    params: tuple[tuple[str, object], ...],
+    kinds: tuple[jax.core.ShapedArray, ...],
+) -> bool:
+    """A rule may do anything, so its first two derivatives are traced to see."""
+    op = Op(primitive, dict(params), (), (), False)
+    floats = [i for i, kind in enumerate(kinds) if jnp.issubdtype(kind.dtype, np.floating)]
+
+    def derivatives(*arguments: Numeric) -> object:
+        def call(*moved: Numeric) -> list[Numeric]:
+            return op(
+                *(dict(enumerate(arguments)) | dict(zip(floats, moved, strict=True))).values()
+            )
+
+        at = tuple(arguments[i] for i in floats)
+        return jax.jvp(lambda *moved: jax.jvp(call, moved, at)[1], at, at)
+
+    try:
+        with jax.enable_x64(any(kind.dtype.itemsize == 8 for kind in kinds)):
+            return _all_act_by_element(jax.make_jaxpr(derivatives)(*kinds))
+    except Exception:  # a user's rule may raise anything
+        return False
+
+
+def _all_act_by_element(body: ClosedJaxpr) -> bool:
+    return not body.consts and all(
+        _acts_by_element(op) or (op.name == "broadcast_in_dim" and not op.kinds[0].ndim)
+        for op in map(Op.of, body.jaxpr.eqns)
+    )
 
 
 def _acts_by_element(op: Op) -> bool:
     if op.name in ELEMENTWISE:
         return True
     if body := compat.called_jaxpr(op.primitive, op.params):
-        return not body.consts and all(
-            _acts_by_element(inner)
-            or (inner.name == "broadcast_in_dim" and not inner.kinds[0].ndim)
-            for inner in map(Op.of, body.jaxpr.eqns)
-        )
+        return _all_act_by_element(body)
     if op.name in LINEAR or op.has_effects or not op.kinds or any(jaxprs_in_params(op.params)):
         return False
     try:

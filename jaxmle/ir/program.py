@@ -71,6 +71,10 @@ class Program:
     def size(self, variable: int) -> int:
         return math.prod(self.types[variable].shape)
 
+    def kind(self, variable: int) -> str:
+        """NumPy's letter for its type, such as "f" or "c". A random key counts as raw bytes."""
+        return getattr(self.types[variable].dtype, "kind", "V")
+
     def shapes(self, variables: Iterable[int]) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(self.shape(v), self.types[v].dtype) for v in variables]
 

@@ -49,7 +49,11 @@ def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | Non
 def _safer_xlogy(program: Program, op: Op) -> Callable[[Array, Array], Array] | None:
     """The replacement, if `op` is JAX's `xlogy` or `xlog1py`."""
     kinds = tuple(program.types[v] for v in op.inputs)
-    if len(kinds) != 2 or len(op.outputs) != 1 or not all(map(_is_number, kinds)):
+    if (
+        len(kinds) != 2
+        or len(op.outputs) != 1
+        or not all(program.kind(v) in "iuf" for v in op.inputs)
+    ):
         return None
     shape = program.shape(op.outputs[0])
     if not all(_broadcasts_to(kind.shape, shape) for kind in kinds):
@@ -87,10 +91,6 @@ def _broadcasts_to(shape: Shape, result: Shape) -> bool:
     return len(shape) <= len(result) and all(own in (1, wanted) for own, wanted in pairs)
 
 
-def _is_number(kind: jax.core.ShapedArray) -> bool:
-    return getattr(kind.dtype, "kind", "") in ("i", "u", "f")
-
-
 @functools.lru_cache(maxsize=64)
 def _descriptions(
     function: Callable[..., Array], kinds: tuple[jax.core.ShapedArray, ...]
@@ -101,8 +101,7 @@ def _descriptions(
 
 def _are_counts(program: Program, variable: int) -> bool:
     """Whether it could be: a real array, and not one number that scales a whole sum."""
-    kind = program.types[variable]
-    return kind.shape != () and kind.dtype.kind == "f"
+    return program.shape(variable) != () and program.kind(variable) == "f"
 
 
 # SciPy's functions are zero at x = 0 even outside the domain of the logarithm.

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 
+import numpy as np
+
 from jaxmle.ir.compat import Params
 from jaxmle.ir.operations import is_elementwise
 from jaxmle.ir.program import Op, Program
@@ -64,6 +66,15 @@ def _same_length(params: Params, shapes: Shapes, result: tuple[int, ...], axis: 
     return [axis] * len(shapes) if all(shape[axis] == result[axis] for shape in shapes) else None
 
 
+def _across(name: str) -> Callable[..., Axes | None]:
+    """An operation that keeps its shape, and mixes only along the axes in one of its parameters."""
+
+    def rule(params: Params, shapes: Shapes, result: tuple[int, ...], axis: int) -> Axes | None:
+        return None if axis in np.ravel(params[name]) else [axis] * len(shapes)
+
+    return rule
+
+
 def _stack(params: Params, shapes: Shapes, result: tuple[int, ...], axis: int) -> Axes | None:
     return None if axis == params["axis"] else [axis - (axis > params["axis"])] * len(shapes)
 
@@ -90,12 +101,15 @@ _RULES: dict[str, Callable[[Params, Shapes, tuple[int, ...], int], Axes | None]]
     "dot_general": _product,
     "gather": _gather,
     "reshape": _reshape,
+    "rev": _across("dimensions"),
     "slice": _same_length,
+    "sort": _across("dimension"),
     "squeeze": _dropping("dimensions"),
     "stack": _stack,
     "transpose": lambda params, shapes, result, axis: [params["permutation"][axis]],
     "unstack": _dropping("axis"),
 } | {f"reduce_{kind}": _dropping("axes") for kind in ("and", "max", "min", "or", "prod", "sum")}
+_RULES |= {f"cum{kind}": _across("axis") for kind in ("logsumexp", "max", "min", "prod", "sum")}
 
 
 def trace_rows(

@@ -246,13 +246,13 @@ def _reduce(combine: Callable[[Numeric, Numeric], Numeric], r: _Request) -> Reci
     return (functools.partial(_folded, combine), sources) if sources else None
 
 
-def _cumsum(r: _Request) -> Recipe | None:
+def _accumulate(combine: Callable[[Numeric, Numeric], Numeric], r: _Request) -> Recipe | None:
     axis = r.op.params["axis"]
     if not isinstance(place := r.at[axis], int) or not r.positions([axis]):
         return None
     places = range(place, r.result[axis]) if r.op.params["reverse"] else range(place + 1)
     sources = [(r.op.inputs[0], _replaced(r.at, axis, i)) for i in places]
-    return functools.partial(_folded, lax.add), sources
+    return functools.partial(_folded, combine), sources
 
 
 def _product(r: _Request) -> Recipe | None:
@@ -309,7 +309,6 @@ _COMBINERS = {
 _RULES: dict[str, Callable[[_Request], Recipe | None]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
-    "cumsum": _cumsum,
     "dot_general": _product,
     "gather": _gather,
     "iota": _iota,
@@ -323,3 +322,7 @@ _RULES: dict[str, Callable[[_Request], Recipe | None]] = {
     "transpose": _transpose,
     "unstack": _unstack,
 } | {f"reduce_{kind}": functools.partial(_reduce, op) for kind, op in _COMBINERS.items()}
+_RULES |= {
+    f"cum{kind}": functools.partial(_accumulate, _COMBINERS[kind])
+    for kind in ("sum", "prod", "max", "min")
+}

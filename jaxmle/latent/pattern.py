@@ -55,7 +55,7 @@ def find_pattern(joint: Joint, known: Values, example: Values) -> tuple[Pattern,
     program, count, point = joint.program, sum(joint.sizes), joint.pack(example)
     proof, is_proven = Dependence(program, joint.latent, known), True
     # With other indices, another element would be read.
-    can_probe = all(v in known or program.types[v].dtype.kind == "f" for v in program.inputs)
+    can_probe = all(v in known or program.kind(v) == "f" for v in program.inputs)
 
     def probed(function: Callable[[Array], Array]) -> Reads | None:
         return dependence.probe(function, point, joint.sizes) if can_probe else None

@@ -24,7 +24,7 @@ def maximised_effects(likelihood: Likelihood, scaled: bool) -> tuple[str, str] |
     count = likelihood.traced.parameter_count
     with_data = program.downstream(v for v in program.inputs[count:] if program.shape(v))
     # Indices only pick among the effects.
-    floats = (v for v in program.inputs[count:] if program.types[v].dtype.kind == "f")
+    floats = (v for v in program.inputs[count:] if program.kind(v) == "f")
     measured = program.downstream(v for v in floats if program.shape(v))
     parts = _parts(program, likelihood.rows)
     observed = program.upstream(part for part in parts if part in with_data)

@@ -132,7 +132,7 @@ class Structure:
         """Whether each row's centre, and its scatter, is one function of that row of a column."""
         program, source = self._program, self._program.inputs[column.position]
         variables = term.parameters if with_scatter else self._centre(term)
-        if program.types[source].dtype.kind != "f" or self._per_row(term, variables) != [source]:
+        if program.kind(source) != "f" or self._per_row(term, variables) != [source]:
             return False
         reached = program.downstream([source]).intersection(variables)
         return all(rowwise.is_rowwise_in(program, variable, [source]) for variable in reached)

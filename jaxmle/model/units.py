@@ -156,7 +156,7 @@ class Units:
             return None, range(0)
         sources, every = roles.sources(term), range(shape(term.rows)[0])
         # An array of indices that the model closes over picks rows; it is no column.
-        constants = {v for v in roles.closed_over if self._program.types[v].dtype.kind != "i"}
+        constants = {v for v in roles.closed_over if self._program.kind(v) != "i"}
         for columns in (roles.data, constants):
             places = [
                 (shape(variable)[0], span)
