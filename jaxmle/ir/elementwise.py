@@ -32,31 +32,33 @@ def on_shape(
         spread = len(kinds) > 2 or op.name not in ELEMENTWISE
         return (lambda *arguments: op(*jnp.broadcast_arrays(*arguments))) if spread else op.__call__
 
-    def repeat(
-        function: Function, kinds: Sequence[jax.ShapeDtypeStruct], arguments: Sequence[Numeric]
-    ) -> list[Numeric]:
-        arguments = [jnp.broadcast_to(a, shape) if a.ndim else a for a in arguments]
-        return _run(jax.make_jaxpr(function)(*kinds), arguments, shape, vectorise)
-
+    # These are jitted so that each is traced once, however many derivatives pass through it.
     @jax.custom_jvp
+    @jax.jit
     def call(*arguments: Numeric) -> list[Numeric]:
         return _run(body, [jnp.broadcast_to(a, shape) for a in arguments], shape, vectorise)
 
-    @functools.partial(call.defjvp, symbolic_zeros=True)
-    def rule(
-        primals: Sequence[Numeric], tangents: Sequence[Numeric]
-    ) -> tuple[list[Numeric], list[Numeric]]:
-        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+    @functools.partial(jax.jit, static_argnums=0)
+    def push(moving: tuple[int, ...], *both: Numeric) -> list[Numeric]:
+        """The arguments are the primals, and then the tangents of those that are `moving`."""
 
-        def pushed(*both: Numeric) -> list[Numeric]:
+        def as_traced(*both: Numeric) -> list[Numeric]:
             def partial(*moved: Numeric) -> list[Numeric]:
                 changed = dict(zip(moving, moved, strict=True))
                 return op(*(changed.get(i, both[i]) for i in range(len(kinds))))
 
             return jax.jvp(partial, [both[i] for i in moving], list(both[len(kinds) :]))[1]
 
-        both = [*primals, *(tangents[i] for i in moving)]
-        return call(*primals), repeat(pushed, [*kinds, *(kinds[i] for i in moving)], both)
+        closed = jax.make_jaxpr(as_traced)(*kinds, *(kinds[i] for i in moving))
+        spread = [jnp.broadcast_to(a, shape) if a.ndim else a for a in both]
+        return _run(closed, spread, shape, vectorise)
+
+    @functools.partial(call.defjvp, symbolic_zeros=True)
+    def rule(
+        primals: Sequence[Numeric], tangents: Sequence[Numeric]
+    ) -> tuple[list[Numeric], list[Numeric]]:
+        moving = tuple(i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero))
+        return call(*primals), push(moving, *primals, *(tangents[i] for i in moving))
 
     return call
 

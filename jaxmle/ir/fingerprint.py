@@ -4,6 +4,7 @@ The text of a jaxpr is no such key: it hides nested constants, derivative rules 
 Here constants are compared by value, and whatever is not understood by identity.
 """
 
+import contextlib
 import hashlib
 import inspect
 import weakref
@@ -14,22 +15,29 @@ import numpy as np
 from jax.extend import core
 
 from jaxmle.ir import compat
+from jaxmle.ir.operations import rule_derivatives
 from jaxmle.ir.program import Program
 from jaxmle.solver.arrays import Numeric
 
 
 def fingerprint(program: Program, derivatives: Callable[[], core.ClosedJaxpr]) -> Hashable:
     """`derivatives` traces the derivatives, which is the only way to see into a user's own rule."""
-    reader = Reader()
+    reader, ops, with_rules = Reader(), [], []
+    for op in program.ops:
+        reader.met_user_rule = False
+        ops.append((op.primitive, op.inputs, op.outputs, reader.params(op.params)))
+        with_rules += [op] * reader.met_user_rule
     key = (
         tuple((program.types[v].shape, program.types[v].dtype) for v in program.inputs),
         tuple(program.inputs),
         tuple((v, value.dtype, value.tobytes()) for v, value in program.literals.items()),
-        tuple(
-            (op.primitive, op.inputs, op.outputs, reader.params(op.params)) for op in program.ops
-        ),
+        tuple(ops),
     )
-    return (key, reader.freeze(derivatives())) if reader.met_user_rule else key
+    # Where it can be done, tracing each rule alone takes a tenth of the time.
+    if all(op.name == compat.CUSTOM_JVP for op in with_rules):
+        with contextlib.suppress(Exception):
+            return key, reader.freeze(list(map(rule_derivatives, with_rules)))
+    return key, reader.freeze(derivatives())
 
 
 # JAX reuses the jaxprs of nested calls, so those that cannot change are read only once.

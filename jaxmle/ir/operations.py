@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxprs_in_params
 
 from jaxmle.ir import compat
 from jaxmle.ir.program import Op
@@ -81,6 +81,8 @@ FACTORISING = {"fft", "ffi_call"} | {
     value.name for value in vars(lax.linalg).values() if isinstance(value, Primitive)
 }
 
+LONGEST_RULE = 3000  # operations in two derivatives; a longer rule takes too long to trace again
+
 
 def is_elementwise(op: Op) -> bool:
     return len(op.outputs) == 1 and _acts_by_element(op)
@@ -116,23 +118,31 @@ def _rule_acts_by_element(
     kinds: tuple[jax.core.ShapedArray, ...],
 ) -> bool:
     """A rule may do anything, so its first two derivatives are traced to see."""
-    op = Op(primitive, dict(params), (), (), False)
-    floats = [i for i, kind in enumerate(kinds) if jnp.issubdtype(kind.dtype, np.floating)]
+    try:
+        closed = rule_derivatives(Op(primitive, dict(params), (), (), False, kinds))
+    except Exception:  # a user's rule may raise anything
+        return False
+    return _count(closed.jaxpr) <= LONGEST_RULE and _all_act_by_element(closed)
+
+
+def rule_derivatives(op: Op) -> ClosedJaxpr:
+    """The first two derivatives of one operation, in forward mode."""
+    floats = [i for i, kind in enumerate(op.kinds) if jnp.issubdtype(kind.dtype, np.inexact)]
 
     def derivatives(*arguments: Numeric) -> object:
         def call(*moved: Numeric) -> list[Numeric]:
-            return op(
-                *(dict(enumerate(arguments)) | dict(zip(floats, moved, strict=True))).values()
-            )
+            changed = dict(enumerate(arguments)) | dict(zip(floats, moved, strict=True))
+            return op(*changed.values())
 
         at = tuple(arguments[i] for i in floats)
-        return jax.jvp(lambda *moved: jax.jvp(call, moved, at)[1], at, at)
+        return jax.jvp(lambda *moved: jax.jvp(call, moved, at), at, at)
 
-    try:
-        with jax.enable_x64(any(kind.dtype.itemsize == 8 for kind in kinds)):
-            return _all_act_by_element(jax.make_jaxpr(derivatives)(*kinds))
-    except Exception:  # a user's rule may raise anything
-        return False
+    with jax.enable_x64(jax.enable_x64.value or any(k.dtype == np.float64 for k in op.kinds)):
+        return jax.make_jaxpr(derivatives)(*op.kinds)
+
+
+def _count(jaxpr: Jaxpr) -> int:
+    return sum(1 + sum(map(_count, jaxprs_in_params(eqn.params))) for eqn in jaxpr.eqns)
 
 
 def _all_act_by_element(body: ClosedJaxpr) -> bool:

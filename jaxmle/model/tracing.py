@@ -236,13 +236,14 @@ def _loosest(entry: Entry) -> Form:
     if entry.value.dtype.kind not in "biu":
         # Labels often arrive as floats, from a text file or from a column that once had gaps.
         whole = entry.value.dtype.kind == "f" and entry.shape and is_readable(entry.value)
-        return (
-            Form.NATIVE
-            if whole and np.all(np.mod(np.nan_to_num(entry.value, nan=0.5), 1) == 0)
-            else Form.FLOAT
-        )
+        return Form.NATIVE if whole and _are_whole(np.ravel(entry.value)) else Form.FLOAT
     known = entry.value.ndim == 0 and not isinstance(entry.value, jax.core.Tracer)
     return Form.STATIC if known else Form.NATIVE
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    """The first few usually show that they are not."""
+    return all(np.array_equal(some, np.rint(some)) for some in (values[:64], values))
 
 
 def _dtype(entry: Entry, form: Form) -> np.dtype:
@@ -271,17 +272,20 @@ def _find_forms(
         if forms == loosest:
             raise
     # On the way, whole numbers meet floats, which the caller's rules of promotion may forbid.
+    is_strict = jax.numpy_dtype_promotion.value != "standard"
+    failed = None if is_strict else strictest
     with jax.numpy_dtype_promotion("standard"):
         forms, found = list(loosest), _trace_as(model, arguments, loosest)
         for i, limit in enumerate(loosest):
             for form in map(Form, range(strictest[i], limit)):
+                if (stricter := [*forms[:i], form, *forms[i + 1 :]]) == failed:
+                    continue
                 try:
-                    found = _trace_as(model, arguments, [*forms[:i], form, *forms[i + 1 :]])
+                    found = _trace_as(model, arguments, stricter)
                 except TypeError, ValueError, IndexError:
                     continue
                 forms[i] = form
                 break
-    is_strict = jax.numpy_dtype_promotion.value != "standard"
     return forms, *(_trace_as(model, arguments, forms) if is_strict else found)
 
 
