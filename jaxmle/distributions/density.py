@@ -218,7 +218,7 @@ class Density(Distribution):
             (x <= self.low) | (place < 0), 0, jnp.where((x >= self.high) | (place > 1), 1, place)
         )
 
-    def _log_heights(self, start: Array, width: Array, nodes: ArrayLike | None = None) -> Array:
+    def _log_heights(self, start: Array, width: Array, nodes: Array | None = None) -> Array:
         """At the nodes of panels, along a new first axis. An empty panel is moved inside."""
         if nodes is None:
             nodes = jnp.reshape(gauss_rule(NODES, start.dtype)[0], (-1, *[1] * start.ndim))
@@ -239,13 +239,15 @@ class Density(Distribution):
     def _many_areas(self, start: Array, width: Array, count: int) -> Array:
         """`_integrate` with `count` nodes. It takes them in turn, and so stays in the cache."""
 
-        def add(total: Array, rule: tuple[ArrayLike, ArrayLike]) -> tuple[Array, None]:
+        def add(total: Array, rule: tuple[Array, ...]) -> tuple[Array, None]:
             node, weight = rule
             height = jnp.exp(self._log_heights(start, width, node) - self.log_top)
             return total + weight * height, None
 
         zeros = jnp.zeros_like(width + self.log_top)
-        return width * lax.scan(add, zeros, gauss_rule(count, start.dtype))[0]
+        return (
+            width * lax.scan(add, zeros, tuple(map(jnp.asarray, gauss_rule(count, start.dtype))))[0]
+        )
 
     def _adapt(self, edges: Array) -> tuple[Array, Array]:
         """Halve the worst panel until none is bad.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import ClosedJaxpr
 
 from jaxmle.ir import compat
 from jaxmle.ir.elementwise import on_shape
@@ -25,28 +26,35 @@ def lowered(program: Program, sources: Collection[int]) -> Program:
     moving = program.downstream(sources)
     builder = Builder(extending=dataclasses.replace(program, ops=[], producers={}))
 
-    def lower(op: Op) -> None:
-        first = len(builder.program.ops)
-        results = _simpler(builder, op, not moving.isdisjoint(op.inputs))
-        if results is None:
-            return builder.append(op)
-        if op.name == compat.HIGH_LEVEL:  # which may have left a loop
-            added, builder.program.ops[first:] = builder.program.ops[first:], []
-            for inner in added:
-                lower(inner)
-        for result, output in zip(results, op.outputs, strict=True):
-            builder.alias(result, output)
-
     for op in program.ops:
-        lower(op)
+        _lower(builder, op, moves=not moving.isdisjoint(op.inputs))
     return builder.program
 
 
-def _simpler(builder: Builder, op: Op, moves: bool) -> list[int] | None:
-    """The results of some operations, now appended, that can stand for `op`."""
-    program, body = builder.program, compat.transparent_body(op.primitive, op.params)
-    if body and not body.consts:
-        return builder.inline(body, op.inputs)
+def _lower(builder: Builder, op: Op, moves: bool) -> None:
+    ops, first = builder.program.ops, len(builder.program.ops)
+    if (body := _body(builder.program, op, moves)) and not body.consts:
+        results = builder.inline(body, op.inputs)
+        opened, ops[first:] = ops[first:], []
+        for inner in opened:
+            _lower(builder, inner, moves)
+    elif not (results := _simpler(builder, op, moves)):
+        return builder.append(op)
+    for result, output in zip(results, op.outputs, strict=True):
+        builder.alias(result, output)
+
+
+def _body(program: Program, op: Op, moves: bool) -> ClosedJaxpr | None:
+    """Of a call that may be opened."""
+    # Whole numbers have no derivative whose rule could be lost.
+    if op.name == compat.HIGH_LEVEL and moves and all(program.kind(v) == "i" for v in op.outputs):
+        return compat.expanded(op.__call__, *program.shapes(op.inputs))
+    return compat.transparent_body(op.primitive, op.params)
+
+
+def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
+    """The results of new operations that can stand for `op`; none if it stays as it is."""
+    program = builder.program
     if op.name == "scan" and _is_short_scan(op):
         return _written_out(builder, op)
     if op.name == "triangular_solve" and _is_small_solve(program, op):
@@ -55,15 +63,11 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int] | None:
         return builder.apply(functools.partial(_from_each_row, op), op.inputs)
     if op.name == compat.CUSTOM_JVP and len(op.outputs) > 1 and has_repeatable_results(op):
         return [builder.apply(_one_result(op, i), op.inputs)[0] for i in range(len(op.outputs))]
-    # Whole numbers have no derivative whose rule could be lost.
-    if op.name == compat.HIGH_LEVEL and moves and all(program.kind(v) == "i" for v in op.outputs):
-        body = compat.expanded(op.__call__, *program.shapes(op.inputs))
-        return None if body.consts else builder.inline(body, op.inputs)
     # A function of the data alone stays outside the loop over rows, where the others are swapped.
     if op.name in REPLACEMENTS and not moves and program.size(op.outputs[0]) >= MANY_ROWS:
         kinds, shape = program.shapes(op.inputs), program.shape(op.outputs[0])
         return builder.apply(on_shape(op, kinds, shape, vectorise=True), op.inputs)
-    return None
+    return []
 
 
 def _is_short_scan(op: Op) -> bool:

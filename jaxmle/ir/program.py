@@ -185,7 +185,9 @@ class Builder:
         op = op._replace(outputs=tuple(map(self.new_variable, kinds)))
         if rewrite and self.rewrite and (replacement := self.rewrite(program, op)):
             (result,) = self.apply(*replacement, cached=True)
-            program.replaced[result] = op._replace(outputs=(result,))
+            # JAX fails to differentiate its own `xlogy` of an integer, so that can judge nothing.
+            if all(program.kind(v) in "fc" for v in op.inputs):
+                program.replaced[result] = op._replace(outputs=(result,))
             return [result]
         self.append(op)
         return op.outputs

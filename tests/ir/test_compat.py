@@ -11,6 +11,7 @@ import pytest
 
 from jaxmle.distributions.special import log_sigmoid
 from jaxmle.ir import compat
+from jaxmle.ir.program import Builder
 
 
 def only_equation(function):
@@ -41,6 +42,21 @@ def test_rules():
     reverse = jax.custom_vjp(lambda x: x)
     reverse.defvjp(lambda x: (x, None), lambda _, g: (g,))
     assert params.keys() | only_equation(reverse)[1].keys() >= compat.RULES
+
+
+def test_transparent_bodies():
+    for function in jax.checkpoint(jnp.sin), lambda x: jax.nn.softmax(x[None]), jax.nn.logsumexp:
+        builder = Builder()
+        closed = jax.make_jaxpr(function)(jnp.ones(3))
+        builder.inline(closed, [builder.new_input(closed.in_avals[0])])
+        assert any(compat.transparent_body(op.primitive, op.params) for op in builder.program.ops)
+    assert compat.transparent_body(*only_equation(users_function())) is None
+
+
+def test_high_level_primitives_are_expanded():
+    table = jnp.arange(9.0)
+    assert "SearchSorted" in str(jax.make_jaxpr(jnp.searchsorted)(table, table))
+    assert "SearchSorted" not in str(compat.expanded(jnp.searchsorted, table, table))
 
 
 def test_error_texts():

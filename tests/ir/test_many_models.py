@@ -5,12 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.scipy import special
 from numpy.testing import assert_allclose
 
 from benchmarks.models import Model, collection
 from jaxmle.engine.build import build_problem
 from jaxmle.engine.compile import UNOPTIMISED
 from jaxmle.engine.problem import Settings
+from jaxmle.ir.operations import is_repeatable
+from jaxmle.ir.program import Op
 from jaxmle.model.binding import Signature
 from jaxmle.objective import plan as plans
 from jaxmle.objective.objective import Objective
@@ -42,9 +45,57 @@ def short_scan(x, p):
     return last * steps[0] + steps[2] ** 2
 
 
+def interpolated(x, p):
+    knots = np.linspace(0, 3, 40)
+    return jnp.interp(x, knots, jnp.sin(p[0] * knots)) * jnp.interp(x - p[1], knots, knots ** p[2])
+
+
+def chosen_class(x, p):
+    chances = jax.nn.softmax(x[:, None] * p).cumprod(axis=1)
+    return jnp.log(chances[jnp.arange(len(x)), (X * 7).astype(int) % 3 - 1])
+
+
+def library_rules(x, p):
+    hinge = jax.nn.relu(x - p[0]) ** 3 + special.logit(x * p[1] / 4)
+    return hinge * jax.checkpoint(jnp.hypot)(x, p[2])
+
+
+@jax.custom_jvp
+def soft_abs(x):
+    return jnp.logaddexp(x, -x)
+
+
+soft_abs.defjvps(lambda tangent, _, x: tangent * jnp.tanh(x))
+
+
+def own_rule(x, p):
+    return soft_abs(p[0] * x - p[1]) * p[2]
+
+
+def kepler(x, p):
+    return p[0] * lax.fori_loop(0, 20, lambda _, angle: x + p[2] + p[1] * jnp.sin(angle), x)
+
+
+def simulated(x, p):
+    draws = jax.random.normal(jax.random.key(0), (len(x), 4))
+    return jnp.log(jax.nn.sigmoid(p[0] + (p[1] + p[2] * draws) * x[:, None]).mean(axis=1))
+
+
 MODELS = collection(len(X)) | {
     f.__name__: Model(f, {"x": X}, [1.3, 0.7, 0.8])
-    for f in (circuit, looked_up, sums, short_scan, normalised_by_a_loop)
+    for f in (
+        circuit,
+        looked_up,
+        sums,
+        short_scan,
+        normalised_by_a_loop,
+        interpolated,
+        chosen_class,
+        library_rules,
+        own_rule,
+        kepler,
+        simulated,
+    )
 }
 
 
@@ -68,3 +119,17 @@ def test_jets_in_blocks(name, monkeypatch):
         assert plan.has_blocks
         for found, expected in zip(*jax.jit(both, compiler_options=UNOPTIMISED)(p), strict=True):
             assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+
+
+def test_a_rule_that_is_not_elementwise_keeps_its_shape():
+    """JAX differentiates zeta by a series with an axis of its own."""
+    smoothed = jax.custom_jvp(lambda x: jnp.sin(x))
+    smoothed.defjvps(lambda tangent, _, x: tangent * jnp.cos(x).mean())
+
+    def repeats(function):
+        (equation,) = jax.make_jaxpr(function)(jnp.ones(5)).eqns
+        return is_repeatable(Op.of(equation)._replace(outputs=(0,)))
+
+    assert repeats(soft_abs)
+    assert not repeats(smoothed)
+    assert not repeats(lambda x: special.zeta(x, x))

@@ -1,11 +1,13 @@
-"""A replaced function pairs the axes of its arguments as the original did."""
+"""Only the right functions are replaced, and their results stay the same."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.scipy import special
+from jax.scipy import special, stats
 from numpy.testing import assert_allclose
 from scipy import special as reference
+from scipy.stats import gumbel_r
 
 import jaxmle as jm
 
@@ -28,3 +30,20 @@ def test_under_the_models_own_vmap(name, x, y, axes, paired):
 
     found = jm.log_likelihood(model, {"x": x, "y": y})({"a": 2.0})
     assert_allclose(found, getattr(reference, name)(x, 2 * paired).sum(), rtol=1e-12)
+
+
+def test_a_search_in_a_table_is_not_taken_for_xlogy():
+    x, knots = np.linspace(0, 1, 50), np.array([0, 0.3, 1])
+    basis = np.transpose([np.interp(x, knots, unit) for unit in np.eye(3)])
+    y = np.sin(5 * x)
+    fit = jm.fit(
+        lambda x, y, p: -((y - jnp.interp(x, knots, p)) ** 2), {"x": x, "y": y}, {"p": knots}
+    )
+    assert_allclose(fit.values["p"], np.linalg.lstsq(basis, y)[0], rtol=1e-9)
+
+
+def test_xlogy_of_an_integer_can_be_checked():
+    """JAX's Gumbel density holds one, and another number of rows calls for the check."""
+    x = np.random.default_rng(0).gumbel(size=200)
+    fit = jm.fit(stats.gumbel_r.logpdf, {"x": x}, {"loc": 0, "scale": 2}).refit({"x": x[:190]})
+    assert_allclose(list(fit.values.values()), gumbel_r.fit(x[:190]), rtol=1e-7)
