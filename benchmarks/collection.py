@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxmle as jm
 from benchmarks import peers
+from benchmarks.harder_models import harder_models
 from benchmarks.models import Model, collection
 from benchmarks.timing import Row, agree, warm
 
@@ -56,7 +57,7 @@ def measure(name: str, model: Model) -> Row:
 
 def run() -> Iterator[Row]:
     ratios = []
-    for name, model in collection(ROWS).items():
+    for name, model in (collection(ROWS) | harder_models(ROWS)).items():
         yield (row := measure(name, model))
         ratios.append(row.theirs / row.ours)
     summary = f"median {np.nanmedian(ratios):.3g}×, worst {np.nanmin(ratios):.3g}×"

@@ -1,0 +1,84 @@
+"""More bare densities: ones that look values up, loop, join their rows or call special functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.stats
+from jax import lax
+from jax.scipy import special, stats
+from jax.scipy.stats import norm
+
+from benchmarks.models import Model
+
+
+def harder_models(rows: int) -> dict[str, Model]:
+    rng, found = np.random.default_rng(1), {}
+    x, (z, noise) = rng.uniform(0, 10, rows), rng.normal(size=(2, rows))
+
+    def curve(name: str, f: Callable[..., Any], truth: list[float], start: list[float]) -> None:
+        with jax.enable_x64():
+            y = np.asarray(f(x, jnp.array(truth))) + noise
+        found[name] = Model(lambda x, y, p: norm.logpdf(y, f(x, p)), {"x": x, "y": y}, start)
+
+    def orbit(x: Any, p: Any) -> Any:
+        angle = lax.fori_loop(0, 20, lambda _, angle: x + p[2] + p[1] * jnp.sin(angle), x)
+        return p[0] * jnp.cos(angle)
+
+    def voigt(x: Any, p: Any) -> Any:
+        return p[0] * special.wofz((x - p[1] + 1j * p[3]) / (p[2] * np.sqrt(2))).real
+
+    def two_runs(x: Any, p: Any) -> Any:
+        first, second = jnp.exp(-x[: rows // 2] / p[2]), jnp.exp(-x[rows // 2 :] / p[2])
+        return jnp.concatenate([p[0] * first, p[1] * second])
+
+    knots, grid = np.linspace(0, 10, 8), np.linspace(-5, 15, 500)
+    shape = scipy.stats.norm.pdf(grid, 5)
+    curve("knots by `interp`", lambda x, p: jnp.interp(x, knots, p), [*np.sin(knots)], [0] * 8)
+    curve(
+        "a shifted template by `interp`",
+        lambda x, p: p[0] * jnp.interp(x - p[1], grid, shape),
+        [8, 0.4],
+        [5, 0.2],
+    )
+    curve("Kepler's equation by `fori_loop`", orbit, [3, 0.3, 0.2], [2, 0.2, 0])
+    curve("Voigt by `wofz`", voigt, [100, 5, 0.5, 0.3], [80, 4.8, 0.6, 0.4])
+    curve("two runs by `concatenate`", two_runs, [3, 5, 2], [1, 1, 1])
+    curve(
+        "a hinge by `relu`",
+        lambda x, p: p[0] + p[1] * jax.nn.relu(x - p[2]) ** 2,
+        [1, 0.5, 5],
+        [0, 1, 4],
+    )
+
+    def ordinal(z: Any, grade: Any, p: Any) -> Any:
+        cuts = jnp.concatenate([jnp.array([-1e3]), p[1:], jnp.array([1e3])])
+        below, above = (jax.nn.sigmoid(cuts[k] - p[0] * z) for k in (grade, grade + 1))
+        return jnp.log(above - below)
+
+    def choice(z: Any, chosen: Any, p: Any) -> Any:
+        utility = jnp.column_stack([0 * z, p[:2] + p[2:] * z[:, None]])
+        return jnp.log(jax.nn.softmax(utility)[jnp.arange(rows), chosen])
+
+    def truncated(y: Any, p: Any) -> Any:
+        return stats.truncnorm.logpdf(y, -p[0] / p[1], (3 - p[0]) / p[1], *p)
+
+    def garch(y: Any, p: Any) -> Any:
+        variance = lax.scan(lambda v, y: (p[0] + p[1] * y**2 + p[2] * v, v), 1.0, y)[1]
+        return norm.logpdf(y, 0, jnp.sqrt(variance))
+
+    returns, variance = z.copy(), 1.0
+    for i in range(rows):
+        returns[i] *= np.sqrt(variance)
+        variance = 0.1 + 0.1 * returns[i] ** 2 + 0.8 * variance
+    grade = np.digitize(z + rng.logistic(size=rows), [-1, 0, 1.5])
+    chosen = np.argmax(z[:, None] * [0, 1, -0.5] + rng.gumbel(size=(rows, 3)), axis=1)
+    inside = scipy.stats.truncnorm.rvs(-1, 2, loc=1, size=rows, random_state=rng)
+    return found | {
+        "ordinal regression": Model(ordinal, {"z": z, "grade": grade}, [0.5, -0.5, 0.2, 1]),
+        "choices by `softmax`": Model(choice, {"z": z, "chosen": chosen}, [0] * 4),
+        "`stats.truncnorm`": Model(truncated, {"y": inside}, [1.3, 1.3]),
+        "GARCH by `scan`": Model(garch, {"y": returns}, [0.2, 0.2, 0.6]),
+    }
