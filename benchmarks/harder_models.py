@@ -1,4 +1,4 @@
-"""More bare densities: ones that look values up, loop, join their rows or call special functions."""
+"""More bare densities, which look values up, loop, join their rows or call special functions."""
 
 from collections.abc import Callable
 from typing import Any

@@ -19,6 +19,7 @@ from jaxmle.solver.linalg import diagonal, dot, outer, times, total
 from jaxmle.solver.records import Bounds, QuadraticModel, SolverOptions
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Cause, Status
+from jaxmle.solver.tolerances import SAME_HEIGHT
 from jaxmle.solver.trust_region import Damping, Step, Subproblem
 
 RUNNING, DEFERRED = -1, -2  # the statuses of a lane that has not finished
@@ -212,11 +213,12 @@ def _reduction_ratio(state: State, trial: QuadraticModel, pinned: Numeric) -> Nu
     # then judged by whether the derivatives at its end are as the model predicted.
     move = pending.target - state.x
     slope, bend = dot(trial.score, move), dot(move, times(trial.curvature, move))
+    slack = xp.maximum(tolerances.small_decrement(resolution) ** 2, SAME_HEIGHT * state.best_gain)
     as_predicted = (
         pending.newton
         & (pending.gain < 0.1)
         & (rise > -0.1 - noise)
-        & (abs(slope) <= pending.slope / 2 + tolerances.small_decrement(resolution) ** 2)
+        & (abs(slope) <= pending.slope / 2 + slack)
         & (abs(bend - pending.bend) <= pending.bend / 2 + 16 * resolution**2)
     )
     tiny = np.finfo(rise.dtype).tiny
@@ -277,7 +279,11 @@ def _test_convergence(
         | (decrement <= 4 * resolution)
     )
     small = decrement <= tolerances.small_decrement(resolution)
-    steady = accepted & before.step.newton & small & (drift < 0.1) & accurate
+    # Interpolating in a table gives W many kinks that are too slight to matter. At one of them the
+    # decrement stops falling although the curvature holds still, which no smooth function does.
+    slight = (decrement**2 <= SAME_HEIGHT * before.best_gain) & (decrement >= previous / 2)
+    settled = (small & (drift < 0.1) & accurate) | (slight & (drift < 1e-3))
+    steady = accepted & before.step.newton & settled
     stationary = state.exact & pending.newton & (steady | (decrement < options.decrement))
     # The sum of the variance inflation factors says how many digits the inverse has lost.
     inflation = total(xp.where(pending.held, 0, variance * diagonal(state.model.curvature)))

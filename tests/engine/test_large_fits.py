@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
+from scipy import stats
+from scipy.optimize import curve_fit
 
 import jaxmle as jm
+from benchmarks.harder_models import harder_models
 from jaxmle.engine import compile as policy
 
 ROWS = 100_003
@@ -40,3 +43,20 @@ def test_a_parameter_that_only_one_row_knows():
     assert fit.ok
     assert_allclose([fit.values["a"], fit.values["b"]], [NOISE[~rare].mean(), NOISE[77]])
     assert_allclose([fit.errors["a"], fit.errors["b"]], [(ROWS - 1) ** -0.5, 1])
+
+
+def test_a_maximum_on_a_slight_kink_is_a_plain_one():
+    """Each row adds its own kinks, and with these data the maximum is on one."""
+    density, data, start = harder_models(300_000)["a shifted template by `interp`"]
+    fit = jm.fit(density, data, {"p": np.array(start, float)}, max_steps=20)
+    assert fit.status is jm.Status.CONVERGED
+    grid = np.linspace(-5, 15, 500)
+    values, covariance = curve_fit(
+        lambda x, height, shift: height * np.interp(x - shift, grid, stats.norm.pdf(grid, 5)),
+        *data.values(),
+        start,
+        absolute_sigma=True,
+    )
+    errors = np.sqrt(covariance.diagonal())
+    assert_allclose((fit.values["p"] - values) / errors, 0, atol=0.01)
+    assert_allclose(fit.errors["p"], errors, rtol=0.01)
