@@ -33,8 +33,9 @@ def fingerprint(program: Program, derivatives: Callable[[], core.ClosedJaxpr]) -
         tuple((v, value.dtype, value.tobytes()) for v, value in program.literals.items()),
         tuple(ops),
     )
-    # Where it can be done, tracing each rule alone takes a tenth of the time.
-    if all(op.name == compat.CUSTOM_JVP for op in with_rules):
+    # Tracing each rule alone takes a tenth of the time. That will not do for a rule that is told
+    # which tangents are zero, nor for one that has no derivative in some argument.
+    if all(op.name == compat.CUSTOM_JVP and not op.params["symbolic_zeros"] for op in with_rules):
         with contextlib.suppress(Exception):
             return key, reader.freeze(list(map(rule_derivatives, with_rules)))
     return key, reader.freeze(derivatives())

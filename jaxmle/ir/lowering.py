@@ -15,7 +15,6 @@ from jaxmle.ir.elementwise import on_shape
 from jaxmle.ir.operations import has_repeatable_results
 from jaxmle.ir.program import Builder, Op, Program
 from jaxmle.ir.unroll import LONGEST
-from jaxmle.ir.vectorised import REPLACEMENTS
 
 MOST_REPEATED = 50  # operations in the body of a scan that is written out
 MANY_ROWS = 32  # fewer are not worth a longer program
@@ -55,7 +54,7 @@ def _body(program: Program, op: Op, moves: bool) -> ClosedJaxpr | None:
 def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
     """The results of new operations that can stand for `op`; none if it stays as it is."""
     program = builder.program
-    if op.name == "scan" and _is_short_scan(op):
+    if op.name == "scan" and _is_short_scan(program, op):
         return _written_out(builder, op)
     if op.name == "triangular_solve" and _is_small_solve(program, op):
         return builder.apply(functools.partial(_by_inverse, op), op.inputs)
@@ -63,16 +62,18 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
         return builder.apply(functools.partial(_from_each_row, op), op.inputs)
     if op.name == compat.CUSTOM_JVP and len(op.outputs) > 1 and has_repeatable_results(op):
         return [builder.apply(_one_result(op, i), op.inputs)[0] for i in range(len(op.outputs))]
-    # A function of the data alone stays outside the loop over rows, where the others are swapped.
-    if op.name in REPLACEMENTS and not moves and program.size(op.outputs[0]) >= MANY_ROWS:
+    # XLA's own are slow, and those of the data alone stay out of the loop that `unroll` vectorises.
+    if op.name in ("lgamma", "log1p") and not moves and program.size(op.outputs[0]) >= MANY_ROWS:
         kinds, shape = program.shapes(op.inputs), program.shape(op.outputs[0])
         return builder.apply(on_shape(op, kinds, shape, vectorise=True), op.inputs)
     return []
 
 
-def _is_short_scan(op: Op) -> bool:
+def _is_short_scan(program: Program, op: Op) -> bool:
     body, length = op.params["jaxpr"], op.params["length"]
-    on_rows = any(kind.size >= MANY_ROWS for kind in body.out_avals)
+    # An iteration on all the rows, such as Newton's method, may have more steps if they are small.
+    keeps_shapes = [kind.shape for kind in body.out_avals] == list(map(program.shape, op.outputs))
+    on_rows = keeps_shapes and any(kind.size >= MANY_ROWS for kind in body.out_avals)
     longest = LONGEST * MOST_REPEATED // max(len(body.jaxpr.eqns), 1) if on_rows else LONGEST
     is_short = 0 < length <= longest and len(body.jaxpr.eqns) <= MOST_REPEATED
     return is_short and not body.consts and not op.has_effects
@@ -107,9 +108,9 @@ def _one_result(op: Op, position: int) -> Callable[..., Array]:
 def _picks_from_each_row(program: Program, op: Op) -> bool:
     """Whether it is `table[arange(len(table)), columns]`."""
     (table, places), numbers = op.inputs, op.params["dimension_numbers"]
-    joined, count = program.producers.get(places), program.shape(table)[0]
-    if program.shape(places) != (count, 2) or op.params["slice_sizes"] != (1, 1):
+    if op.params["slice_sizes"] != (1, 1) or program.shape(places) != (program.shape(table)[0], 2):
         return False
+    joined = program.producers.get(places)
     if not joined or joined.name != "concatenate" or len(joined.inputs) != 2:
         return False
     rows = joined.inputs[0]
@@ -117,7 +118,7 @@ def _picks_from_each_row(program: Program, op: Op) -> bool:
     if not is_plain or not program.upstream([rows]).isdisjoint(program.inputs):
         return False
     with jax.ensure_compile_time_eval():
-        return np.array_equal(program.run({}, [rows])[0], np.arange(count)[:, None])
+        return np.array_equal(program.run({}, [rows])[0], np.arange(program.size(rows))[:, None])
 
 
 def _from_each_row(op: Op, table: Array, places: Array) -> Array:
