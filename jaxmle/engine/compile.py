@@ -42,9 +42,8 @@ PLAIN_SECONDS, JETS_SECONDS = 2e-9, 3e-11  # one element of one derivative
 HOT_SECONDS = 0.3  # a model that has spent this long on the host is likely to spend much more
 FUSE_SECONDS = 1.0  # a call that will take this long on the host pays for the compilation itself
 HEAVY_SECONDS = 0.01  # a slower evaluation is rewritten at once, and checked
-UNOPTIMISED_SECONDS = (
-    1e-3  # a quicker evaluation is compiled without optimisation, in half the time
-)
+HEAVY_ELEMENTS = 200_000  # and so is one whose arrays are too large for a cache
+UNOPTIMISED_SECONDS = 1e-3  # a quicker evaluation is compiled unoptimised, in half the time
 
 # The elements of a block's arrays, and its most lanes: a CPU's cache, or enough to fill a GPU.
 CPU_BLOCK, GPU_BLOCK = (2**14, 1024), (2**24, 2**18)
@@ -123,7 +122,8 @@ class Executables:
 
     @functools.cached_property
     def plain(self) -> Plan:
-        return Plan(self.likelihood, "plain")
+        with self._planning():
+            return Plan(self.likelihood, "plain", self.on_cpu)
 
     @functools.cached_property
     def rewritten(self) -> Plan:

@@ -7,12 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxmle.engine import compile as policy
-from jaxmle.engine import evaluate, kernels, large_fit, precision
+from jaxmle.engine import compiled_step, evaluate, kernels, large_fit, precision
 from jaxmle.engine.blocks import CORES, Blocks, as_slice, padded
 from jaxmle.engine.executor import Executor, shared_rows
 from jaxmle.engine.kernels import BLOCKS_PER_CALL, Ascents, Haste, Inputs, Kernel
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import SILENT, Progress
+from jaxmle.ir.analysis import MOST_JETS
 from jaxmle.ir.derivatives import lower_triangle
 from jaxmle.ir.program import Values
 from jaxmle.model.checks import has_invalid_values
@@ -63,6 +64,7 @@ class HostExecutor(Executor):
         self.narrow = narrow
         # What counts is the time before this call: a call that is under way is not held up.
         self.seconds_before = dict(self.executables.host_seconds)
+        self.was_verified = self.executables.verified is not None
         self.known: dict[tuple[Plan, int], Values] = {}
         self.thinning = 1  # while it is above 1, ascents see only a sample of the rows
 
@@ -175,7 +177,7 @@ class HostExecutor(Executor):
         executables, width = self.executables, self._fused_width(len(fits))
         is_hot = width in executables.fused_widths or self._is_hot(width, len(fits))
         is_heavy = executables.seconds(jets=False) > policy.HEAVY_SECONDS
-        if is_hot or is_heavy:
+        if is_hot or is_heavy or self.likelihood.largest >= policy.HEAVY_ELEMENTS:
             return self._verified(fits, ascents, width if is_hot else 0)
 
         rows = self.ascend_on_host(fits, ascents, kernels.expand_along)
@@ -246,8 +248,9 @@ class HostExecutor(Executor):
         lanes = width // len(self.blocks.devices or [None]) or 1
         steps = FUSED_SECONDS // (lanes * self.executables.seconds(plan.jets) + 1e-9)
         if not width or (steps < FEWEST_FUSED_STEPS and self.blocks.on_cpu):
-            rows = self.ascend_on_host(fits, ascents, kernels.expand)
-            seconds = 2 * policy.STEP_SECONDS * (rows[:, STEPS].max() + 1)  # with a cold cache
+            step = self._compiled_step() if len(fits) == 1 else None
+            rows = self.ascend_on_host(fits, ascents, kernels.expand, step)
+            seconds = (0.5 if step else 2) * policy.STEP_SECONDS * (rows[:, STEPS].max() + 1)
             self.executables.host_seconds[self._fused_width(len(fits))] += seconds
             return rows
         self.executables.fused_widths.add(width)
@@ -258,6 +261,15 @@ class HostExecutor(Executor):
         if len(again := np.flatnonzero(cut_off)):
             rows[again] = self.ascend_on_host(fits[again], take(ascents, again), kernels.expand)
         return rows
+
+    def _compiled_step(self) -> compiled_step.Step | None:
+        """The first ascents of a model do not wait for it, and a slow model has no use for it."""
+        is_quick = self.executables.seconds(jets=True) < 100 * policy.STEP_SECONDS
+        if not (is_quick and self.blocks.on_cpu and self.size <= MOST_JETS):
+            return None
+        poles = (False,) * self.size if self.poles is None else tuple(self.poles.tolist())
+        future = compiled_step.in_background(poles, self.dtype)
+        return future.result() if self.was_verified else None
 
     def _fused(self, fits: np.ndarray, ascents: Ascents, plan: Plan, width: int) -> np.ndarray:
         """Blocks do not wait for their slowest lanes. Those are run again, together."""
@@ -355,7 +367,8 @@ class HostExecutor(Executor):
             arrays = dict(zip(plan.program.inputs, self.blocks.shared, strict=True))
             rows = large_fit.rows_for_blocks(plan, arrays | self.known[plan, 0], self.thinning)
             whole = {SHARE: np.array([0, 1, self.thinning], np.int32)}
-            self.known[key] = self.known[plan, 0] | rows | whole
+            checked = {INVALID: None} if not plan.kept and self._is_valid else {}
+            self.known[key] = self.known[plan, 0] | rows | whole | checked
         return self.known[key]
 
 
