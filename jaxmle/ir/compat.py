@@ -47,7 +47,10 @@ def called_jaxpr(primitive: core.Primitive, params: Params) -> core.ClosedJaxpr 
 
 def library_rule(params: Params) -> str | None:
     """The name and place of a `custom_jvp` rule, if it is JAX's or ours, and so cannot change."""
-    return _library_source(params.get("jvp_jaxpr_fun"))
+    # `defjvps` hides where a rule is. No user can give another to a private function of JAX's.
+    body = _library_source(params["call_jaxpr"].jaxpr) if "call_jaxpr" in params else None
+    private = body if body and body.startswith("_") and "special.py" in body else None
+    return _library_source(params.get("jvp_jaxpr_fun")) or private
 
 
 def is_our_rule(params: Params) -> bool:
@@ -59,9 +62,9 @@ def _library_source(function: object) -> str | None:
     return source if _LIBRARY.match(source.partition(" at ")[2]) else None
 
 
-def is_log_beta(params: Params) -> bool:
-    """Whether a nested `jit` is JAX's `betaln`."""
-    return (_library_source(params["jaxpr"].jaxpr) or "").startswith("_betaln at ")
+def library_name(body: core.ClosedJaxpr) -> str:
+    """The name of the function that was traced, if it is JAX's or ours."""
+    return (_library_source(body.jaxpr) or "").partition(" at ")[0]
 
 
 def transparent_body(primitive: core.Primitive, params: Params) -> core.ClosedJaxpr | None:

@@ -8,16 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr
 
-from jaxmle.ir import compat
+from jaxmle.ir import compat, scans, special_functions
 from jaxmle.ir.elementwise import on_shape
 from jaxmle.ir.operations import has_repeatable_results
-from jaxmle.ir.program import Builder, Op, Program
+from jaxmle.ir.program import Builder, Op, Program, Replacement
+from jaxmle.ir.scans import MANY_ROWS
 from jaxmle.ir.unroll import LONGEST
-
-MOST_REPEATED = 50  # operations in the body of a scan that is written out
-MANY_ROWS = 32  # fewer are not worth a longer program
 
 
 def lowered(program: Program, sources: Collection[int]) -> Program:
@@ -32,8 +29,7 @@ def lowered(program: Program, sources: Collection[int]) -> Program:
 
 def _lower(builder: Builder, op: Op, moves: bool) -> None:
     ops, first = builder.program.ops, len(builder.program.ops)
-    if (body := _body(builder.program, op, moves)) and not body.consts:
-        results = builder.inline(body, op.inputs)
+    if results := _opened(builder, op, moves):
         opened, ops[first:] = ops[first:], []
         for inner in opened:
             _lower(builder, inner, moves)
@@ -43,19 +39,24 @@ def _lower(builder: Builder, op: Op, moves: bool) -> None:
         builder.alias(result, output)
 
 
-def _body(program: Program, op: Op, moves: bool) -> ClosedJaxpr | None:
-    """Of a call that may be opened."""
+def _opened(builder: Builder, op: Op, moves: bool) -> list[int]:
+    """The results of the operations inside a call or a loop; none if it stays closed."""
+    program, body = builder.program, compat.transparent_body(op.primitive, op.params)
+    if op.name == "scan":
+        return scans.without_loop(builder, op)
     # Whole numbers have no derivative whose rule could be lost.
     if op.name == compat.HIGH_LEVEL and moves and all(program.kind(v) == "i" for v in op.outputs):
-        return compat.expanded(op.__call__, *program.shapes(op.inputs))
-    return compat.transparent_body(op.primitive, op.params)
+        body = compat.expanded(op.__call__, *program.shapes(op.inputs))
+    return builder.inline(body, op.inputs) if body and not body.consts else []
 
 
 def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
     """The results of new operations that can stand for `op`; none if it stays as it is."""
     program = builder.program
-    if op.name == "scan" and _is_short_scan(program, op):
-        return _written_out(builder, op)
+    if moves and (call := special_functions.as_elementwise(op)):
+        return builder.apply(*call)
+    if moves and (repeated := _repeated_vector(program, op)):
+        return builder.apply(*repeated)
     if op.name == "triangular_solve" and _is_small_solve(program, op):
         return builder.apply(functools.partial(_by_inverse, op), op.inputs)
     if op.name == "gather" and _picks_from_each_row(program, op):
@@ -69,31 +70,23 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
     return []
 
 
-def _is_short_scan(program: Program, op: Op) -> bool:
-    body, length = op.params["jaxpr"], op.params["length"]
-    # An iteration on all the rows, such as Newton's method, may have more steps if they are small.
-    keeps_shapes = [kind.shape for kind in body.out_avals] == list(map(program.shape, op.outputs))
-    on_rows = keeps_shapes and any(kind.size >= MANY_ROWS for kind in body.out_avals)
-    longest = LONGEST * MOST_REPEATED // max(len(body.jaxpr.eqns), 1) if on_rows else LONGEST
-    is_short = 0 < length <= longest and len(body.jaxpr.eqns) <= MOST_REPEATED
-    return is_short and not body.consts and not op.has_effects
+def _repeated_vector(program: Program, op: Op) -> Replacement | None:
+    """`repeat` or `tile` of a short vector is a look-up in it, by an index for each row."""
+    if op.name not in ("reshape", "tile") or len(program.shape(op.outputs[0])) != 1:
+        return None
+    spread = program.producers.get(op.inputs[0])
+    steps = [spread, op] if spread and spread.name == "broadcast_in_dim" else [op]
+    vector = steps[0].inputs[0]
+    if not 1 < program.size(vector) <= LONGEST < MANY_ROWS <= program.size(op.outputs[0]):
+        return None
 
+    def look_up(table: Array) -> Array:
+        index = jnp.arange(table.size, dtype=np.int32).reshape(table.shape)
+        for step in steps:
+            (index,) = step(index)
+        return table.ravel()[index]
 
-def _written_out(builder: Builder, op: Op) -> list[int]:
-    """A scan's arguments are constants, carries and arrays that it runs along, in that order."""
-    program, body, length = builder.program, op.params["jaxpr"], op.params["length"]
-
-    def unchanged(variables: tuple[int, ...], kinds: list[jax.core.ShapedArray]) -> int:
-        return sum(program.shape(v) == k.shape for v, k in zip(variables, kinds, strict=True))
-
-    whole, carried = unchanged(op.inputs, body.in_avals), unchanged(op.outputs, body.out_avals)
-    constants, carries = op.inputs[: whole - carried], list(op.inputs[whole - carried : whole])
-    rows, outputs = [builder.apply(jnp.unstack, [v]) for v in op.inputs[whole:]], {}
-    for i in range(length)[:: -1 if op.params["reverse"] else 1]:
-        results = builder.inline(body, [*constants, *carries, *(row[i] for row in rows)])
-        carries, outputs[i] = results[:carried], results[carried:]
-    columns = zip(*(outputs[i] for i in range(length)), strict=True)
-    return carries + [builder.apply(lambda *some: jnp.stack(some), column)[0] for column in columns]
+    return look_up, (vector,)
 
 
 def _one_result(op: Op, position: int) -> Callable[..., Array]:

@@ -3,7 +3,8 @@
 `0 * log(0)`, written out or as JAX's `xlogy`, makes W or its derivatives NaN at a Poisson mean
 of zero, and wherever a probability rounds to 0 or 1; it becomes its limit, zero. Under `vmap`,
 XLA's convolution lets a NaN in one fit reach its neighbours. JAX's `betaln` has thousands of
-operations, which would take most of every trace and compilation.
+operations, which would take most of every trace and compilation. The derivatives of its `solve` are
+very slow for one small matrix and many right-hand sides.
 """
 
 import functools
@@ -19,6 +20,9 @@ from jaxmle.distributions.gamma import log_beta
 from jaxmle.distributions.special import xlog1py, xlogy
 from jaxmle.ir import compat, convolution, shortcuts
 from jaxmle.ir.program import Op, Program, Replacement, Shape
+from jaxmle.ir.unroll import LONGEST
+
+MANY_SIDES = 1000  # of a linear system; for fewer, its speed hardly matters
 
 
 def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | None:
@@ -26,7 +30,10 @@ def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | Non
     if shortcuts.is_offered(op):
         return jnp.copy, op.inputs[:1]
     if op.name == "jit":
-        is_beta = compat.is_log_beta(op.params) and _broadcasts_plainly(op.params)
+        name = compat.library_name(op.params["jaxpr"])
+        if name == "solve" and _has_many_sides(op):
+            return functools.partial(_by_inverse, op.params["jaxpr"].out_avals[0].shape), op.inputs
+        is_beta = name == "_betaln" and _broadcasts_plainly(op.params)
         return (log_beta, op.inputs) if is_beta else None
     if op.primitive.multiple_results and (safer := _safer_xlogy(program, op)):
         return safer, op.inputs
@@ -44,6 +51,19 @@ def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | Non
         ):
             return (xlogy if logarithm.name == "log" else xlog1py), (factor, *logarithm.inputs)
     return None
+
+
+def _has_many_sides(op: Op) -> bool:
+    """Whether a call of `solve` has one small matrix, and very many right-hand sides."""
+    matrix, sides = (kind.shape for kind in op.kinds)
+    is_plain = len(matrix) == len(sides) == 2 and matrix[0] == min(sides)
+    return is_plain and matrix[0] <= LONGEST and max(sides) >= MANY_SIDES
+
+
+def _by_inverse(shape: Shape, matrix: Array, sides: Array) -> Array:
+    """After a `vmap`, the sides or the solutions may be rows and not columns."""
+    solutions = jnp.linalg.inv(matrix) @ (sides if len(sides) == len(matrix) else sides.T)
+    return solutions if solutions.shape == shape else solutions.T
 
 
 def _safer_xlogy(program: Program, op: Op) -> Callable[[Array, Array], Array] | None:

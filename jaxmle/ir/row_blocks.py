@@ -12,8 +12,7 @@ from typing import NamedTuple, Protocol, Self
 import jax
 import numpy as np
 
-from jaxmle.ir import compat, rowwise
-from jaxmle.ir.elementwise import on_shape
+from jaxmle.ir import compat, rowwise, segments
 from jaxmle.ir.operations import CHEAP, is_repeatable
 from jaxmle.ir.program import Builder, Op, Program
 from jaxmle.ir.unroll import LONGEST, Along, Unrolled
@@ -67,35 +66,58 @@ class Summation[Term: Summand]:
         self.sources, self.for_jets = sources, for_jets
         self.program = self.builder.program
         self.stored: set[int] = set()  # to compute once, however cheap
-        cut = [self._in_blocks(term, block_elements, fewest_rows) for term in terms]
-        whole = [term for term, part in zip(terms, cut, strict=True) if part is None]
-        self.parts = [part for part in [Part(whole, {}), *cut] if part and part.terms]
+        self.elements, self.fewest_rows = block_elements, fewest_rows
+        cut = [part for term in terms for part in self._parts(term)]
+        whole = Part([term for part in cut if not part.block for term in part.terms], {})
+        self.parts = [whole] * bool(whole.terms) + [part for part in cut if part.block]
         for i, part in enumerate(self.parts if for_jets else []):
             columns = [column for term in part.terms for column in self._columns(term, part)]
             self.parts[i] = part._replace(columns=columns)
 
-    def _in_blocks(self, term: Term, elements: int, fewest_rows: int) -> Part[Term] | None:
+    def _parts(self, term: Term) -> list[Part[Term]]:
+        """In blocks if it can be, or else in segments if some of those can be."""
+        part = self._in_blocks(term)
+        if part.block or not self._wanted_block(term):
+            return [part]
+        along, moving = self._along_rows(term), self.program.downstream(self.sources)
+
+        def opaque(op: Op) -> bool:
+            return moving.isdisjoint(op.outputs) or _has_own_rule(op)
+
+        found = segments.split(self.builder, along, opaque)
+        copies = [dict(zip(along, segment, strict=True)) for segment in found]
+        parts = [self._in_blocks(_renumbered(term, some)) for some in copies]
+        return parts if any(part.block for part in parts) else [part]
+
+    def _wanted_block(self, term: Term) -> int:
+        """In rows; zero if the term has too few for blocks."""
+        length, *rest = self.program.shape(term.rows) or (1,)
+        block = max(self.elements // max(math.prod(rest), 1), self.fewest_rows)
+        return block if length >= FEWEST_BLOCKS * block else 0
+
+    def _along_rows(self, term: Term) -> list[int]:
+        shape = self.program.shape
+        return [v for v in term.summed_variables() if shape(v)[:1] == shape(term.rows)[:1]]
+
+    def _in_blocks(self, term: Term) -> Part[Term]:
         program, moving = self.program, self.program.downstream(self.sources)
-        length, *rest = program.shape(term.rows) or (1,)
-        wanted_block = max(elements // max(math.prod(rest), 1), fewest_rows)
-        if length < FEWEST_BLOCKS * wanted_block:
-            return None
+        if not (wanted_block := self._wanted_block(term)):
+            return Part([term], {})
 
         def stop(op: Op) -> bool:
             # Fresh memory for a quotient costs more than dividing again at every step.
             costly = op.name not in CHEAP | {"div"} and moving.isdisjoint(op.outputs)
-            has_own_rule = op.name == compat.CUSTOM_JVP and not is_repeatable(op)
-            return has_own_rule or (costly and program.size(op.outputs[0]) <= MOST_KEPT)
+            return _has_own_rule(op) or (costly and program.size(op.outputs[0]) <= MOST_KEPT)
 
-        along = [v for v in term.summed_variables() if program.shape(v)[:1] == (length,)]
-        steps, ends, whole = rowwise.trace_rows(program, along, stop)
+        length = program.shape(term.rows)[0]
+        steps, ends, whole = rowwise.trace_rows(program, self._along_rows(term), stop)
         # What moves with the parameters and is not cut, every block has to compute again. Jets
         # compute it once.
         repeated = moving & (whole if self.for_jets else program.upstream(whole))
         if any(v in moving for v, _ in ends) or any(
-            program.size(v) > 4 * max(wanted_block, elements) for v in repeated
+            program.size(v) > 4 * max(wanted_block, self.elements) for v in repeated
         ):
-            return None
+            return Part([term], {})
 
         block = -(-length // (length // wanted_block))
         copies = {end: self._cut(*end, block) for end in sorted(ends)}
@@ -104,19 +126,13 @@ class Summation[Term: Summand]:
             inputs = [
                 v if a is None else copies[v, a] for v, a in zip(op.inputs, axes, strict=True)
             ]
-            shape = _resized(program.shape(op.outputs[0]), axis, block)
-            function = (
-                on_shape(op, program.shapes(op.inputs), shape, vectorise=False)
-                if is_repeatable(op)
-                else rowwise.with_rows(op, axis, block).__call__
-            )
-            results = self.builder.apply(function, inputs)
+            results = self.builder.apply(rowwise.on_rows(program, op, axis, block), inputs)
             copies.update(zip([(v, axis) for v in op.outputs], results, strict=True))
         self.stored |= {v for v, _ in ends}
         return Part([term.renumbered(lambda v: copies.get((v, 0), v))], cuts, length, block)
 
     def _cut(self, variable: int, axis: int, block: int) -> int:
-        shape = _resized(self.program.shape(variable), axis, block)
+        shape = rowwise.resized(self.program.shape(variable), axis, block)
         return self.builder.new_variable(
             jax.ShapeDtypeStruct(shape, self.program.types[variable].dtype)
         )
@@ -165,5 +181,9 @@ class Summation[Term: Summand]:
         return Unrolled(self.program, wanted, rows, bool(rows) and rows[-1] < NARROW, longest)
 
 
-def _resized(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
-    return (*shape[:axis], length, *shape[axis + 1 :])
+def _has_own_rule(op: Op) -> bool:
+    return op.name == compat.CUSTOM_JVP and not is_repeatable(op)
+
+
+def _renumbered[Term: Summand](term: Term, copies: dict[int, int]) -> Term:
+    return term.renumbered(lambda v: copies.get(v, v))

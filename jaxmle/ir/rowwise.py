@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from jaxmle.ir.compat import Params
-from jaxmle.ir.operations import is_elementwise
-from jaxmle.ir.program import Op, Program
+from jaxmle.ir.elementwise import Function, on_shape
+from jaxmle.ir.operations import is_elementwise, is_repeatable
+from jaxmle.ir.program import Op, Program, Shape
 
 Axes = list[int | None]  # of the rows in each argument; None where every row needs all of it
 Shapes = Sequence[tuple[int, ...]]
@@ -29,12 +30,19 @@ def argument_axes(program: Program, op: Op, axis: int) -> Axes | None:
     ]
 
 
-def with_rows(op: Op, axis: int, count: int) -> Op:
-    """An operation that states the shape of its result, with `count` rows along `axis`."""
+def on_rows(program: Program, op: Op, axis: int, count: int) -> Function:
+    """The operation for arguments that leave its result with `count` rows along `axis`."""
+    if is_repeatable(op):
+        shape = resized(program.shape(op.outputs[0]), axis, count)
+        return on_shape(op, program.shapes(op.inputs), shape, vectorise=False)
     params = dict(op.params)
     for name in {"shape", "new_sizes", "limit_indices"}.intersection(params):
-        params[name] = (*params[name][:axis], count, *params[name][axis + 1 :])
-    return op._replace(params=params)
+        params[name] = resized(params[name], axis, count)
+    return op._replace(params=params).__call__
+
+
+def resized(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 def _others(rank: int, left_out: Sequence[int]) -> list[int]:
@@ -96,6 +104,8 @@ def _gather(params: Params, shapes: Shapes, result: tuple[int, ...], axis: int) 
 
 
 _RULES: dict[str, Callable[[Params, Shapes, tuple[int, ...], int], Axes | None]] = {
+    "argmax": _dropping("axes"),
+    "argmin": _dropping("axes"),
     "broadcast_in_dim": _broadcast,
     "concatenate": _same_length,
     "dot_general": _product,

@@ -246,6 +246,19 @@ def _reduce(combine: Callable[[Numeric, Numeric], Numeric], r: _Request) -> Reci
     return (functools.partial(_folded, combine), sources) if sources else None
 
 
+def _place_of_extreme(better: Callable[[Numeric, Numeric], Numeric], r: _Request) -> Recipe | None:
+    """The first among equals, and a NaN before any number."""
+
+    def place(best: Numeric, *others: Numeric) -> Numeric:
+        found = jnp.zeros((), r.op.params["index_dtype"])
+        for i, other in enumerate(others, 1):
+            wins = better(other, best) | (jnp.isnan(other) & ~jnp.isnan(best))
+            best, found = jnp.where(wins, other, best), jnp.where(wins, i, found)
+        return found
+
+    return (place, recipe[1]) if (recipe := _reduce(better, r)) else None
+
+
 def _accumulate(combine: Callable[[Numeric, Numeric], Numeric], r: _Request) -> Recipe | None:
     axis = r.op.params["axis"]
     if not isinstance(place := r.at[axis], int) or not r.positions([axis]):
@@ -307,6 +320,8 @@ _COMBINERS = {
     "or": lax.bitwise_or,
 }  # fmt: skip
 _RULES: dict[str, Callable[[_Request], Recipe | None]] = {
+    "argmax": functools.partial(_place_of_extreme, jnp.greater),
+    "argmin": functools.partial(_place_of_extreme, jnp.less),
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "dot_general": _product,
@@ -321,7 +336,8 @@ _RULES: dict[str, Callable[[_Request], Recipe | None]] = {
     "stack": _stack,
     "transpose": _transpose,
     "unstack": _unstack,
-} | {f"reduce_{kind}": functools.partial(_reduce, op) for kind, op in _COMBINERS.items()}
+}
+_RULES |= {f"reduce_{kind}": functools.partial(_reduce, op) for kind, op in _COMBINERS.items()}
 _RULES |= {
     f"cum{kind}": functools.partial(_accumulate, _COMBINERS[kind])
     for kind in ("sum", "prod", "max", "min")

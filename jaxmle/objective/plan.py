@@ -7,7 +7,7 @@ from typing import Literal
 
 import jax.numpy as jnp
 
-from jaxmle.ir import analysis
+from jaxmle.ir import analysis, scans
 from jaxmle.ir.complex_parts import in_real_arithmetic
 from jaxmle.ir.lowering import lowered
 from jaxmle.ir.operations import NOT_REORDERABLE, uses
@@ -44,8 +44,10 @@ class Plan:
         if summation := _summation(likelihood, level, on_cpu):
             self.program, self.parts, stored = summation.program, summation.parts, summation.stored
             self.jets = summation.for_jets
+        whole = self.program
+        self.program = scans.in_chunks(whole) if on_cpu and "written" not in level else whole
         self.has_blocks = any(part.block for part in self.parts)
-        is_opened = len(self.parts[0].terms) > len(terms)
+        is_opened = len(self.parts[0].terms) > len(terms) or self.program is not whole
         self.is_rewritten = self.jets or self.has_blocks or is_opened or bool(self.program.replaced)
 
         columns = [column for part in self.parts for column in part.columns]

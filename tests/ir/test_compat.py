@@ -14,8 +14,8 @@ from jaxmle.ir import compat
 from jaxmle.ir.program import Builder
 
 
-def only_equation(function):
-    (equation,) = jax.make_jaxpr(function)(1.0).eqns
+def only_equation(function, argument=1.0):
+    (equation,) = jax.make_jaxpr(function)(argument).eqns
     return equation.primitive, equation.params
 
 
@@ -38,6 +38,10 @@ def test_rules():
     assert compat.library_rule(params) is None
     assert compat.library_rule(only_equation(log_sigmoid)[1])
     assert compat.library_rule(only_equation(lambda x: jax.scipy.special.xlogy(x, x))[1])
+    assert compat.library_rule(only_equation(jax.scipy.special.dawsn, jnp.ones(2))[1])
+    borrowed = jax.custom_jvp(jax.scipy.special.dawsn)
+    borrowed.defjvps(lambda tangent, *_: tangent)
+    assert compat.library_rule(only_equation(borrowed, jnp.ones(2))[1]) is None
 
     reverse = jax.custom_vjp(lambda x: x)
     reverse.defvjp(lambda x: (x, None), lambda _, g: (g,))

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy import special
+from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 
+import jaxmle as jm
 from benchmarks.models import Model, collection
 from jaxmle.engine.build import build_problem
 from jaxmle.engine.compile import UNOPTIMISED
@@ -81,6 +83,49 @@ def simulated(x, p):
     return jnp.log(jax.nn.sigmoid(p[0] + (p[1] + p[2] * draws) * x[:, None]).mean(axis=1))
 
 
+def with_tables(x, p):
+    line = special.wofz(x - p[0] + 1j * p[1])
+    return line.real * line.imag + special.dawsn(x * p[2]) * special.sici(p[0] * x)[1]
+
+
+def series(x, p):
+    return special.zeta(1 + p[0], x + p[1]) * special.fresnel(p[2] * x)[1]
+
+
+def joined(x, p):
+    first = jnp.concatenate([p[1:], jnp.sin(p[0] * x[2:350])])
+    return x * jnp.concatenate([first, p[2] * x[350:]]) ** 2
+
+
+def differenced(x, p):
+    return jnp.log(jnp.diff(special.ndtr((x - p[0]) / p[1]), prepend=0.0) + p[2])
+
+
+def rolled(x, p):
+    table = jnp.exp(-jnp.outer(p, x))
+    return (jnp.roll(table, 5, axis=1) * table).sum(axis=0)
+
+
+def mapped(x, p):
+    return lax.map(lambda t: jnp.sum(jnp.cos(p * t)) * p[0], x)
+
+
+def repeated(x, p):
+    return jnp.sin(jnp.repeat(p, 134) * x[1:]) * jnp.tile(p[1:], 201)
+
+
+def solved(x, p):
+    matrix = jnp.array([[p[0], 0.1], [p[2] / 4, p[1]]])
+    sides = jnp.stack([jnp.sin(np.arange(1200.0)), p[2] + jnp.cos(np.arange(1200.0))])
+    by_rows = jax.vmap(lambda side: jnp.linalg.solve(matrix, side))(sides.T)
+    return jnp.linalg.solve(matrix, sides)[0] * by_rows[:, 1] * x[0]
+
+
+def in_pieces(x, p):
+    pieces = [lambda x: p[0] * x, lambda x: jnp.sin(p[1] * x), p[2]]
+    return jnp.piecewise(x, [x < p[1], x > 2], pieces) * jnp.argmin((x[:, None] - p) ** 2, axis=1)
+
+
 MODELS = collection(len(X)) | {
     f.__name__: Model(f, {"x": X}, [1.3, 0.7, 0.8])
     for f in (
@@ -95,6 +140,15 @@ MODELS = collection(len(X)) | {
         own_rule,
         kepler,
         simulated,
+        with_tables,
+        series,
+        joined,
+        differenced,
+        rolled,
+        mapped,
+        repeated,
+        solved,
+        in_pieces,
     )
 }
 
@@ -119,6 +173,29 @@ def test_jets_in_blocks(name, monkeypatch):
         assert plan.has_blocks
         for found, expected in zip(*jax.jit(both, compiler_options=UNOPTIMISED)(p), strict=True):
             assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize(("length", "reverse"), [(1200, False), (1031, False), (1031, True)])
+def test_a_long_scan_in_chunks(length, reverse):
+    """1031 is a prime, so some steps are left over."""
+    y = np.random.default_rng(0).normal(size=length)
+
+    def density(y, p):
+        def step(state, y):
+            mean, variance = state
+            return (p[0] * y, p[1] + p[2] * variance + 0.1 * (y - mean) ** 2), jnp.stack(state)
+
+        last, states = lax.scan(step, (0.0, 1.0), y, reverse=reverse)
+        return norm.logpdf(y, states[:, 0] + 0.1 * last[1], jnp.sqrt(states[:, 1]))
+
+    p = np.array([0.2, 0.3, 0.5])
+    with pytest.warns(jm.FitWarning, match="MAX_STEPS"):
+        fit = jm.fit(density, {"y": y}, {"p": p}, max_steps=0)
+    with jax.enable_x64():
+        plain = jax.value_and_grad(lambda p: density(y, p).sum())
+        expected = jax.jit(lambda p: (*plain(p), jax.jacfwd(plain)(p)[1]))(p)
+    for found, known in zip((fit.loglik, fit.score, fit.hessian), expected, strict=True):
+        assert_allclose(found, known, rtol=1e-10)
 
 
 def test_a_rule_that_is_not_elementwise_keeps_its_shape():

@@ -57,6 +57,21 @@ def test_value_score_and_hessian(name):
         assert_allclose(found, known, rtol=1e-9, atol=1e-8)
 
 
+def test_sandwich_over_joined_runs():
+    y = np.random.default_rng(2).standard_t(5, 200_001)
+    runs, weights = np.split(np.arange(len(y)), [1, 150_000]), 1.0 + np.arange(len(y)) % 3
+
+    def model(y, a, b):
+        means = [jnp.full(len(run), mean) for run, mean in zip(runs, (a, b, a), strict=True)]
+        return jm.observe(y, jd.Normal(jnp.concatenate(means), 1))
+
+    fit = jm.fit(model, {"y": y}, {"a": 1, "b": 1}, weights=weights)
+    for name, rows in {"a": np.concatenate(runs[::2]), "b": runs[1]}.items():
+        mean = np.average(y[rows], weights=weights[rows])
+        error = np.linalg.norm(weights[rows] * (y[rows] - mean)) / weights[rows].sum()
+        assert_allclose([fit.values[name], fit.errors[name]], [mean, error])
+
+
 def test_sandwich_over_blocks_of_a_table():
     weights = RNG.uniform(0.5, 2, ROWS)
     fit = jm.fit(

@@ -1,0 +1,119 @@
+"""Rewrite a `scan`: a short one is written out, a map vectorised, and a long one nested."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+
+from jaxmle.ir.operations import uses
+from jaxmle.ir.program import Builder, Op, Program, type_of
+from jaxmle.ir.unroll import LONGEST
+
+MOST_REPEATED = 50  # operations in the body of a scan that is written out
+MANY_ROWS = 32  # fewer are not worth a longer program
+# XLA's CPU compiler makes one kernel of a loop only if its steps use small arrays. Otherwise it
+# schedules each operation of each step, which is 3 to 14 times slower. So an inner loop gets a
+# chunk of the arrays.
+CHUNKS, FEWEST_CHUNKED = range(256, 63, -1), 1024
+
+
+def _arguments[Item](program: Program, op: Op, items: Sequence[Item]) -> list[list[Item]]:
+    """A scan's arguments are constants, carries and arrays that it runs along, in that order."""
+    body = op.params["jaxpr"]
+
+    def unchanged(variables: tuple[int, ...], kinds: list[jax.core.ShapedArray]) -> int:
+        return sum(program.shape(v) == k.shape for v, k in zip(variables, kinds, strict=True))
+
+    whole, carried = unchanged(op.inputs, body.in_avals), unchanged(op.outputs, body.out_avals)
+    return [
+        list(items[a:b]) for a, b in [(0, whole - carried), (whole - carried, whole), (whole, None)]
+    ]
+
+
+def without_loop(builder: Builder, op: Op) -> list[int]:
+    """The results of operations on whole rows that can stand for a scan; none if there are none."""
+    program, body = builder.program, op.params["jaxpr"]
+    if body.consts or op.has_effects:
+        return []
+    if _is_short(program, op):
+        return _written_out(builder, op)
+    constants, carries, arrays = _arguments(program, op, op.inputs)
+    # A map may be there to save memory, or to take one branch only.
+    is_small = all(type_of(v).size <= LONGEST for eqn in body.jaxpr.eqns for v in eqn.outvars)
+    if carries or not arrays or not is_small or _branches(body):
+        return []
+    axes = [None] * len(constants) + [0] * len(arrays)
+    return builder.apply(jax.vmap(core.jaxpr_as_fun(body), axes), op.inputs)
+
+
+def _branches(body: core.ClosedJaxpr) -> bool:
+    return any(uses(Op.of(eqn), ["cond", "scan", "while"]) for eqn in body.jaxpr.eqns)
+
+
+def _is_short(program: Program, op: Op) -> bool:
+    body, length = op.params["jaxpr"], op.params["length"]
+    # An iteration on all the rows, such as Newton's method, may have more steps if they are small.
+    keeps_shapes = [kind.shape for kind in body.out_avals] == list(map(program.shape, op.outputs))
+    on_rows = keeps_shapes and any(kind.size >= MANY_ROWS for kind in body.out_avals)
+    longest = LONGEST * MOST_REPEATED // max(len(body.jaxpr.eqns), 1) if on_rows else LONGEST
+    return 0 < length <= longest and len(body.jaxpr.eqns) <= MOST_REPEATED
+
+
+def _written_out(builder: Builder, op: Op) -> list[int]:
+    body, length = op.params["jaxpr"], op.params["length"]
+    constants, carries, arrays = _arguments(builder.program, op, op.inputs)
+    rows, outputs = [builder.apply(jnp.unstack, [v]) for v in arrays], {}
+    for i in range(length)[:: -1 if op.params["reverse"] else 1]:
+        results = builder.inline(body, [*constants, *carries, *(row[i] for row in rows)])
+        carries, outputs[i] = results[: len(carries)], results[len(carries) :]
+    columns = zip(*(outputs[i] for i in range(length)), strict=True)
+    return carries + [builder.apply(lambda *some: jnp.stack(some), column)[0] for column in columns]
+
+
+def in_chunks(program: Program) -> Program:
+    """The same variables, from the same arithmetic, with each long scan as a scan of scans."""
+
+    def is_long(op: Op) -> bool:
+        return op.name == "scan" and op.params["length"] >= FEWEST_CHUNKED and not op.has_effects
+
+    if not any(map(is_long, program.ops)):
+        return program
+    builder = Builder(extending=dataclasses.replace(program, ops=[], producers={}))
+    for op in program.ops:
+        if is_long(op):
+            results = builder.apply(functools.partial(_nested, program, op), op.inputs)
+            for result, output in zip(results, op.outputs, strict=True):
+                builder.alias(result, output)
+        else:
+            builder.append(op)
+    return builder.program
+
+
+def _nested(program: Program, op: Op, *arguments: Array) -> list[Array]:
+    constants, carries, arrays = _arguments(program, op, arguments)
+    length, reverse = op.params["length"], op.params["reverse"]
+    # Steps that are left over need a loop of their own, which takes as long again to compile.
+    chunk = next((size for size in CHUNKS if length % size == 0), CHUNKS[0])
+    count, spare = divmod(length, chunk)
+
+    def run(
+        steps: int, carries: list[Array], arrays: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        results = op._replace(params={**op.params, "length": steps})(*constants, *carries, *arrays)
+        return results[: len(carries)], results[len(carries) :]
+
+    even, rest = slice(length - spare), slice(length - spare, None)
+    if reverse:
+        even, rest = slice(spare, None), slice(spare)
+    chunks = [a[even].reshape(count, chunk, *a.shape[1:]) for a in arrays]
+    carries, outputs = lax.scan(functools.partial(run, chunk), carries, chunks, count, reverse)
+    outputs = [a.reshape(count * chunk, *a.shape[2:]) for a in outputs]
+    if spare:
+        carries, last = run(spare, carries, [a[rest] for a in arrays])
+        pairs = zip(*([last, outputs] if reverse else [outputs, last]), strict=True)
+        outputs = list(map(jnp.concatenate, pairs))
+    return carries + outputs
