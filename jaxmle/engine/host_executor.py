@@ -46,6 +46,7 @@ FEW_VALUES = 256  # lanes of a block that needs no derivatives, unless there are
 # those are very few, the model is so slow that fusing gains nothing.
 FUSED_SECONDS, FEWEST_FUSED_STEPS = 1.0, 32
 THREAD_SECONDS = 1e-3  # less work than this is not worth waking a thread for
+EXAMINING = kernels.expand_along, kernels.grouped_values
 MOST_POLLS = 1000
 _give_way = getattr(os, "sched_yield", lambda: None)  # in case the fit waits for this core
 
@@ -331,7 +332,7 @@ class HostExecutor(Executor):
 
     def _plan_and_width(self, kernel: Kernel, count: int) -> tuple[Plan, int]:
         executables, devices = self.executables, self.blocks.devices
-        is_frequent = kernel in (kernels.expand, kernels.grouped_values)
+        is_frequent = kernel is kernels.expand or (self.narrow and kernel in EXAMINING)
         plan = executables.fastest if is_frequent else executables.general
         if self.problem.fits is None and devices:
             return plan, 1
@@ -349,7 +350,7 @@ class HostExecutor(Executor):
         elif kernel is kernels.expand:
             width = self._fused_width(count) // len(devices or [None])
         else:
-            width = min(executables.width(self.dtype, jets=False), NARROW)
+            width = min(executables.width(self.dtype, plan.jets), NARROW * (4 if plan.jets else 1))
             width = 1 if self._is_little(count) else width
         return plan, width * len(devices or [None])
 

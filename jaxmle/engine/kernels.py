@@ -128,7 +128,7 @@ def expand_along(objective: Objective, request: Array) -> Array:
     """(x, exact, basis) -> a quadratic model."""
     size = objective.likelihood.layout.size
     x, exact, basis = request[:size], request[size], request[size + 1 :].reshape(size, size)
-    return _as_row(objective.expand_along(x, basis, _exact(objective, exact)))
+    return _as_row(objective.value_grad_hessian(x, _exact(objective, exact), basis))
 
 
 @_for_each_lane

@@ -62,13 +62,18 @@ class Objective:
         shared = self.evaluate(x, self.plan.outside_blocks)
         return self._checked(self.total(of_block))
 
-    def value_grad_hessian(self, x: Array, exact: Array | bool = True) -> QuadraticModel:
-        """Where `exact` is false, terms with a closed form give their expected information."""
+    def value_grad_hessian(
+        self, x: Array, exact: Array | bool = True, basis: Array | None = None
+    ) -> QuadraticModel:
+        """Where `exact` is false, terms with a closed form give their expected information.
+
+        With a square `basis`, it is `expand_along` in the quickest way.
+        """
         if not self.plan.jets:
-            return self._by_transforms(x, None, exact, _every)
-        plan = self.plan
+            return self._by_transforms(x, basis, exact, _every)
+        plan, seeds = self.plan, self._seeds(x.dtype, basis)
         shared, seeds = jets.propagate(
-            plan.program, self._known(x), self._seeds(x.dtype), plan.active, plan.outside_blocks
+            plan.program, self._known(x), seeds, plan.active, plan.outside_blocks
         )
         sums = self.total(lambda part, block: self._by_jets(part, shared | block, seeds, exact))
         return QuadraticModel(self._checked(sums[0]), *sums[1:])
@@ -181,13 +186,18 @@ class Objective:
         value = summed(True)
         return value, summed(exact) if any(term.information for term in terms) else value
 
-    def _seeds(self, dtype: np.dtype) -> dict[int, jets.Jet]:
+    def _seeds(self, dtype: np.dtype, basis: Array | None) -> dict[int, jets.Jet]:
         likelihood, seeds = self.likelihood, {}
         for variable, (slot, free, span) in zip(
             likelihood.program.inputs, likelihood.layout.spans(), strict=False
         ):
             units = (np.eye(1, math.prod(slot.shape), k, dtype).reshape(slot.shape) for k in free)
-            seeds[variable] = jets.Jet(dict(enumerate(units, span.start)), {})
+            first: jets.First = dict(enumerate(units, span.start))
+            if basis is not None and first:
+                first = dict(
+                    enumerate(jnp.tensordot(basis[span].T, np.stack([*first.values()]), 1))
+                )
+            seeds[variable] = jets.Jet(first, {})
         return seeds
 
     def _by_jets(

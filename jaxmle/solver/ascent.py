@@ -310,11 +310,19 @@ def _test_convergence(
     singular = ~pending.newton & (inflation > 1e-3 / eps)
     idle_steps = xp.where(negligible | singular, before.idle_steps + (singular | ~accelerating), 0)
     gain = xp.where(accepted, state.model.value - before.model.value, 0)
-    recent_gain = (1 - 1 / MEMORY) * before.recent_gain + xp.minimum(gain, best_gain)
+    # The cap lets it forget the large gains of the first steps within MEMORY steps.
+    recent_gain = xp.minimum(
+        (1 - 1 / MEMORY) * before.recent_gain + gain, np.e * tolerances.SLOW_GAIN * best_gain
+    )
     creeping = (
         (state.steps > 2 * MEMORY)
         & (recent_gain < tolerances.SLOW_GAIN * best_gain)
-        & ~pending.newton
+        & (~pending.newton | tolerances.is_vague(state.x, variance * best_gain).any(axis=0))
+    )
+    # Where derivatives fail on a bound, creeping is the only way to reach it.
+    to_bound = abs(state.model.score) * state.bounds.room(state.x, state.model.score)
+    creeping &= ~((to_bound > tolerances.AT_BOUND_GAIN) & (to_bound < tolerances.SLOW_GAIN)).any(
+        axis=0
     )
     running_away = tolerances.is_running_away(state.x, state.x0, variance * best_gain).any(axis=0)
     creeping |= running_away & accepted & (pending.gain < tolerances.SLOW_GAIN * best_gain) & ~small

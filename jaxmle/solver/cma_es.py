@@ -16,7 +16,7 @@ PATIENCE = 30  # generations between tests of progress
 DRAWS = 1021  # a prime, so that successive generations take different windows of the table
 
 
-def search(lanes: Lanes, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
+def search(lanes: Lanes, x: np.ndarray, widths: np.ndarray, is_brief: bool) -> np.ndarray:
     """The best point found around each row of `x`. Each coordinate is first varied by its width."""
     size, eps = x.shape[1], tolerances.epsilon(x)
     half = min(8 * (size + 1), 256)  # of a population, whose other half mirrors it
@@ -30,7 +30,7 @@ def search(lanes: Lanes, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
     best, best_value = x.copy(), np.full(len(x), -np.inf)
     live, mean, root = np.arange(len(x)), x.astype(float), widths * eye
     scales, earlier = np.where(widths > 0, widths, 1).mT, np.full((len(x), 2), np.nan)
-    for generation in range(200 + 100 * min(size, 20)):
+    for generation in range((40 if is_brief else 100) * (min(size, 20) + 2)):
         draws = table[generation * half % DRAWS :][:half]
         draws = np.concatenate([draws, -draws])
         aims = mean[:, None] + draws @ root.mT

@@ -13,6 +13,8 @@ from jaxmle.solver.records import Lanes
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import Cause, Status
 
+NEAR_RIDGE = 0.01  # errors
+
 
 class _Finding(NamedTuple):
     applies: np.ndarray
@@ -38,6 +40,8 @@ def diagnose(lanes: Lanes, end: Solution, point: Polished, rays: Survey) -> Solu
     # One flat direction that involves every coordinate that any of them does.
     flat = _denoised(point.unit * np.matvec(point.axes, flat_axes * weights), point)
     maximum = point.stationary & ~flat_axes.any(axis=1)
+    # Newton's method closes in on a curved ridge only slowly, long after W has stopped rising.
+    on_ridge = point.stationary | (flat_axes.any(axis=1) & (point.decrement < NEAR_RIDGE))
     bounded = np.any(held & (lanes.bounds.lower < lanes.bounds.upper), axis=1)
     inverse, definite = inverse_of(curvature, held | rays.rough)
     of_smooth = np.where(pairs(~rays.rough & definite[:, None]), inverse, np.nan)
@@ -56,9 +60,7 @@ def diagnose(lanes: Lanes, end: Solution, point: Polished, rays: Survey) -> Solu
         _Finding(maximum, Status.CONVERGED, covariance=point.covariance),
         _Finding(rays.edge.any(axis=1), Status.NOT_SMOOTH, Cause.EDGE, rays.rough, of_smooth),
         _Finding(rays.rough.any(axis=1), Status.NOT_SMOOTH, Cause.PLAIN, rays.rough, of_smooth),
-        _Finding(
-            point.stationary & ~spent, Status.NOT_IDENTIFIED, Cause.PLAIN, flat, of_identified
-        ),
+        _Finding(on_ridge & ~spent, Status.NOT_IDENTIFIED, Cause.PLAIN, flat, of_identified),
         _Finding(spent, Status.MAX_STEPS, direction=end.direction),
         _Finding(np.ones_like(spent), Status.STALLED, direction=_steepest(point)),
     ]

@@ -23,6 +23,7 @@ ATTEMPTS = np.array([(0.5, 0.25, 0), (0.5, 0.25, 0), (0.25, 0.25, 1), (0.1, 0, 0
 RUNAWAY_GAIN = 2 * tolerances.SLOW_GAIN  # what a runaway may have left to gain when it is stopped
 MOST_RESUMPTIONS = 4  # of one attempt, from a higher point that the examination found
 BRIEF_POLISH = 8  # steps, on a small budget: a maximum takes fewer, and a runaway takes them all
+LEVEL_SLOPE = 0.01  # over the distance in which W falls by a half; beside a kink it is about 0.5
 FEWEST_ASCENT_STEPS = 100  # a budget of so few is not shared
 HUGE_GROWTH, MUCH_FURTHER, LEVEL_GAIN = 1e4, 100, 0.1  # two factors, and a gain in W
 
@@ -69,65 +70,94 @@ def maximise(lanes: Lanes, end: Solution, options: SolverOptions) -> Outcome:
     best = take(Outcome(end, end.basis), live)
     progress = _Progress(best, lanes.x0.copy(), np.zeros_like(lanes.x0), *zeros)
     is_brief = options.max_steps < STEPS_PER_ASCENT  # a small budget also limits the examinations
+    some, before, is_news = lanes, take(progress, live), np.ones(count, bool)
     with np.errstate(all="ignore"):
         while True:
-            some, before = lanes.take(live), take(progress, live)
-            budget = options.max_steps - before.steps - end.steps
-            wanted = (budget > 0) & ~(is_brief & _is_nothing_new(before, end))
-            found = _examine(some, end, wanted, budget, is_brief)
-            after, done = _plan(before, found, some.x0, options)
+            budget = np.where(is_news, options.max_steps - before.steps - end.steps, 0)
+            after, done = _plan(before, _examine(some, end, budget, is_brief), some.x0, options)
             put(progress, live, after)
             live = live[~done]
             if not len(live):
                 return best._replace(solution=best.solution._replace(steps=progress.steps))
-            end = _ascend_again(lanes.take(live), take(progress, live), options)
+            some, before = lanes.take(live), take(progress, live)
+
+            # To save examinations, all the fresh attempts run together and only one end is kept.
+            together = is_brief & (before.resumptions == 0)
+            counts = np.where(together, options.attempts - before.attempt, 1)
+            ends = _ascend_again(some, before, counts, options, is_brief)
+            end, is_news = _best_of(ends, counts, before.best.solution, together)
+            before.attempt[:] += counts - 1
 
 
-def _ascend_again(lanes: Lanes, progress: _Progress, options: SolverOptions) -> Solution:
+def _ascend_again(
+    lanes: Lanes, progress: _Progress, counts: np.ndarray, options: SolverOptions, is_brief: bool
+) -> Solution:
+    """Each lane's next `counts` attempts, one after another in the result."""
     start = progress.start
     if len(rows := np.flatnonzero(progress.widths.any(axis=1))):
         some = lanes.take(rows).on_side_of(start[rows])
-        start[rows] = cma_es.search(some, start[rows], progress.widths[rows])
-    radius, scaling, exact = ATTEMPTS[progress.attempt].T
+        start[rows] = cma_es.search(some, start[rows], progress.widths[rows], is_brief)
+    lane, later = np.nonzero(np.arange(counts.max()) < counts[:, None])
+    radius, scaling, exact = ATTEMPTS[progress.attempt[lane] + later].T
+    shares = (options.max_steps - progress.steps) // counts
     options = options._replace(
-        max_steps=np.minimum(
-            options.max_steps - progress.steps, steps_per_ascent(options.max_steps)
-        ),
+        max_steps=np.minimum(shares, steps_per_ascent(options.max_steps))[lane],
         exact_steps=np.where(exact, np.inf, options.exact_steps),
         radius=radius,
         scaling=scaling,
     )
-    return lanes.executor.ascend(lanes.fits, start, lanes.bounds, options)
+    some = lanes.take(lane)
+    starts = np.where(later[:, None] > 0, some.x0, start[lane])
+    return lanes.executor.ascend(some.fits, starts, some.bounds, options)
 
 
-def _is_nothing_new(progress: _Progress, end: Solution) -> np.ndarray:
-    """Whether a fresh attempt has failed, no higher than an end that is already understood."""
-    best, is_fresh = progress.best.solution, (progress.attempt > 0) & (progress.resumptions == 0)
-    return is_fresh & best.at_top & ~end.ok & (end.loglik < best.loglik + SAME_HEIGHT)
+def _best_of(
+    ends: Solution, counts: np.ndarray, best: Solution, together: np.ndarray
+) -> tuple[Solution, np.ndarray]:
+    """Each lane's first maximum that nothing earlier is above, or else its highest end.
+
+    The second result is false where attempts that ran `together` have all failed, no higher than
+    a `best` end that is already understood. Such an end gets a W of -inf, which discards it.
+    """
+    used = np.arange(counts.max()) < counts[:, None]
+    heights, ok = np.full(used.shape, -np.inf), np.zeros(used.shape, bool)
+    heights[used], ok[used] = np.fmax(ends.loglik, -np.inf), ends.ok
+    highest = np.fmax(np.maximum.accumulate(heights, axis=1), best.loglik[:, None])
+    wins = ok & (heights >= highest - SAME_HEIGHT)
+    firsts = counts.cumsum() - counts
+    end = ends.take(
+        firsts + np.where(wins.any(axis=1), wins.argmax(axis=1), heights.argmax(axis=1))
+    )
+    end.steps[:] = np.add.reduceat(ends.steps, firsts)
+
+    margin = np.where(best.status == Status.NOT_SMOOTH, SAME_HEIGHT, RUNAWAY_GAIN)
+    is_news = ~together | ~best.at_top | end.ok | (end.loglik >= best.loglik + margin)
+    end.loglik[~is_news] = -np.inf
+    return end, is_news
 
 
-def _examine(
-    lanes: Lanes, end: Solution, wanted: np.ndarray, budget: np.ndarray, is_brief: bool
-) -> _Examination:
-    """An end that is a plain maximum, or whose examination is not `wanted`, is taken as it is."""
+def _examine(lanes: Lanes, end: Solution, budget: np.ndarray, is_brief: bool) -> _Examination:
+    """An end that is a plain maximum, or has no steps left, is taken as it is."""
     nowhere = np.zeros_like(end.x)
     found = _Examination(Outcome(end, end.basis), np.zeros(len(end.x), bool), end.x, end.x, nowhere)
     found = take(found, np.arange(len(end.x)))  # a copy of each array, to write to
     diverged = tolerances.diverged(end.x, lanes.x0, diagonals(end.covariance)).any(axis=1)
-    if not len(rows := np.flatnonzero((~end.ok | diverged) & wanted)):
+    if not len(rows := np.flatnonzero((~end.ok | diverged) & (budget > 0))):
         return found
 
     lanes, end = lanes.take(rows), end.take(rows)
     point = polish(lanes, end, np.minimum(budget[rows], BRIEF_POLISH if is_brief else np.inf))
-    rays = _with_levelled_runaways(lanes, point, survey(lanes, point))
+    rays = _with_levelled_runaways(lanes, point, survey(lanes, point, is_brief))
     solution = _snapped_to_bounds(lanes, diagnose(lanes, end, point, rays))
     status, cause, value = solution.status, solution.cause, solution.loglik
     clearly_above = value + SAME_HEIGHT + 4 * tolerances.noise(value, point.resolution)
-    clearly_above += np.where(status == Status.NO_MAXIMUM, RUNAWAY_GAIN, 0)
+    on_ridge = (status == Status.NO_MAXIMUM) | (is_brief & (status == Status.NOT_IDENTIFIED))
+    clearly_above += np.where(on_ridge, RUNAWAY_GAIN, 0)
     higher = rays.best_value > np.where(np.isfinite(value), clearly_above, -np.inf)
     stuck = (status == Status.NOT_SMOOTH) | ((status == Status.STALLED) & (cause == Cause.PLAIN))
     # A search is at its slowest on a plateau, where it cannot end in a proper maximum.
-    stuck &= ~(is_brief & rays.idle.any(axis=1))
+    is_level = np.all(abs(point.model.score) * rays.widths < LEVEL_SLOPE, axis=1)
+    stuck &= ~(is_brief & (is_level | rays.idle.any(axis=1)))
     examined = _Examination(
         outcome=Outcome(solution, point.basis),
         overtaken=higher & (cause != Cause.POLE) & (status != Status.MAX_STEPS),

@@ -32,6 +32,7 @@ class Polished(NamedTuple):
     basis: np.ndarray  # spans those axes, with a curvature of exactly one; other columns are zero
     covariance: np.ndarray  # over those axes
     stationary: np.ndarray  # along those axes
+    decrement: np.ndarray  # along those axes; infinite if they have no maximum
     resolution: np.ndarray
     steps: np.ndarray
 
@@ -50,7 +51,7 @@ def polish(lanes: Lanes, end: Solution, budget: np.ndarray) -> Polished:
     curvatures, free = abs(diagonals(end.hessian)), lanes.bounds.lower < lanes.bounds.upper
     # Where derivatives fail on the bound itself, the ascent can only creep up to it.
     room, pull = lanes.bounds.room(end.x, end.score), abs(end.score)
-    held = end.held | ((pull * room < 1e-8) & (pull > curvatures * room))
+    held = end.held | ((pull * room < tolerances.AT_BOUND_GAIN) & (pull > curvatures * room))
     held &= ~(free & end.held & tolerances.is_level(end.score, curvatures))
     known = (curvatures > 0) & (curvatures < np.inf)
     unit = np.where(known, curvatures**-0.5, tolerances.magnitude(end.x, lanes.x0))
@@ -66,16 +67,23 @@ def polish(lanes: Lanes, end: Solution, budget: np.ndarray) -> Polished:
     # small a displacement.
     distance = np.clip(100 * np.fmax(state.decrement, resolution), 1e4 * eps, 0.03)
     shift = distance[:, None] * unit * tolerances.generic_weights(len(eye), unit.dtype)
-    here = lanes.expand_along(state.x, basis)
-    identified = abs(diagonals(here.curvature) - 1) < CURVATURE_SLACK
     # Nor does it notice the length of the basis, which changes how each product is rounded.
-    for side, stretch in (1, 1.37), (-1, 0.81), (0.3, 1.73):
-        nearby = lanes.expand_along(lanes.clip(state.x + side * shift), stretch * basis)
+    sides, stretches = np.array([(0, 1, -1, 0.3, 0), (1, 1.37, 0.81, 1.73, 1)], unit.dtype)
+    points = lanes.clip(state.x[:, None] + sides[:, None] * shift[:, None])
+    bases = stretches[:, None, None] * basis[:, None]
+    bases[:, -1] = eye * free[:, None]
+    found = lanes.take(np.arange(len(unit)).repeat(len(sides))).expand_along(
+        points.reshape(-1, len(eye)), bases.reshape(-1, *eye.shape)
+    )
+    here, *around, (value, score, curvature) = (
+        take(found, slice(i, None, len(sides))) for i in range(len(sides))
+    )
+    identified = abs(diagonals(here.curvature) - 1) < CURVATURE_SLACK
+    for nearby, stretch in zip(around, stretches[1:], strict=False):
         change = nearby.curvature / stretch**2 - here.curvature
         identified &= abs(diagonals(change)) < CURVATURE_SLACK / 10
 
     # Along a basis, one overflow spreads to every coordinate. The ascent may have kept them apart.
-    value, score, curvature = lanes.expand_along(state.x, eye * free[:, None])
     model = QuadraticModel(
         value,
         np.where(np.isfinite(score), score, end.score),
@@ -99,6 +107,7 @@ def polish(lanes: Lanes, end: Solution, budget: np.ndarray) -> Polished:
         basis=basis @ np.where(usable, root, 0),
         covariance=np.where(definite[:, None, None], basis @ inverse @ basis.mT, np.nan),
         stationary=definite & (decrement <= tolerances.small_decrement(resolution)) & ~released,
+        decrement=np.where(definite & ~released, decrement, np.inf),
         resolution=_resolution(state.x, lanes.x0, np.where(held, 0, diagonals(model.curvature))),
         steps=steps,
     )

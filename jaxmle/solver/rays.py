@@ -13,9 +13,9 @@ import numpy as np
 from jaxmle.solver import tolerances
 from jaxmle.solver.arrays import diagonals
 from jaxmle.solver.polish import Polished
-from jaxmle.solver.records import Lanes
+from jaxmle.solver.records import Bounds, Lanes
 
-DISTANCES = 28  # along each side of a ray: about two to a decade
+DISTANCES, BRIEF_DISTANCES = 28, 16  # along each side of a ray: about two, or one, to a decade
 MOST_COORDINATES, MOST_AXES = 24, 4  # that get a ray of their own
 SIDES = np.array([1, -1], np.int8)
 
@@ -32,7 +32,7 @@ class Survey(NamedTuple):
     idle: np.ndarray  # the coordinates that have no effect on it, as far out as their own size
 
 
-def survey(lanes: Lanes, point: Polished) -> Survey:
+def survey(lanes: Lanes, point: Polished, is_brief: bool) -> Survey:
     x, value = point.x, point.model.value
     # A coordinate that started at zero may have moved only by rounding, which gives no scale.
     least = np.where(lanes.x0 == 0, np.minimum(point.unit, 1), lanes.x0)
@@ -45,12 +45,9 @@ def survey(lanes: Lanes, point: Polished) -> Survey:
     extent = np.where(np.isfinite(extent), extent, 1)[..., None]
     nearest = tolerances.epsilon(x) ** 0.6 * np.minimum(extent, errors[..., None])
     farthest = 1e3 * np.maximum(extent, errors[..., None])
-    distances = nearest * (farthest / nearest) ** np.linspace(0, 1, DISTANCES, dtype=x.dtype)
-    moves = (distances[:, :, None] * SIDES[:, None])[..., None] * directions[:, :, None, None]
-    centre, lower, upper = (a[:, None, None, None] for a in (x, *lanes.bounds))
-    aims = centre + moves
-    inside = np.all(((aims > lower) & (aims < upper)) | (aims == centre), axis=-1)
-    points = lanes.clip(aims)
+    steps = np.linspace(0, 1, BRIEF_DISTANCES if is_brief else DISTANCES, dtype=x.dtype)
+    distances = nearest * (farthest / nearest) ** steps
+    points, inside, rounding, reachable = _walk(lanes, point, directions, distances)
     values = lanes.values(points)
     drops = value[:, None, None, None] - values
     noise = tolerances.noise(value, point.resolution)[:, None, None]
@@ -78,10 +75,7 @@ def survey(lanes: Lanes, point: Polished) -> Survey:
         spread[rows, coordinates] = flags
         return spread & ~point.held
 
-    # Far out, W is uncertain by the spacing of the numbers there, and may look higher than it is.
-    far = np.where(point.held, 0, tolerances.epsilon(x) / point.unit)[:, None, None, None]
-    heights = values - 8 * np.vecdot(abs(points - centre), far)
-    reachable = np.all(lanes.on_side_of(x).clip(points) == points, axis=-1)
+    heights = values - rounding
     heights = np.where(np.isfinite(heights) & reachable, heights, -np.inf).reshape(len(x), -1)
     return Survey(
         best=points.reshape(*heights.shape, -1)[rows[:, 0], heights.argmax(axis=1)],
@@ -94,6 +88,33 @@ def survey(lanes: Lanes, point: Polished) -> Survey:
         idle=by_coordinate(level[:, :count].all(axis=(2, 3))),
         parabolic=(ratio > 0.1) & (ratio < 10),
     )
+
+
+def _walk(
+    lanes: Lanes, point: Polished, directions: np.ndarray, distances: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The points, clipped to the bounds. Also, for each, whether it is inside them, by how much W
+    there may be too high, and whether it is on this side of every pole.
+    """
+    # NumPy is slow along a short last axis, so the coordinates come first here.
+    centre, lower, upper, *own_side, spacing = (
+        a.T[..., None, None, None]
+        for a in (
+            point.x,
+            *lanes.bounds,
+            *lanes.on_side_of(point.x).bounds,
+            np.where(point.held, 0, tolerances.epsilon(point.x) / point.unit),
+        )
+    )
+    signed = distances[:, :, None] * SIDES[:, None]
+    aims = np.multiply(np.moveaxis(directions, -1, 0)[..., None, None], signed, order="C")
+    aims += centre
+    inside = np.all(((aims > lower) & (aims < upper)) | (aims == centre), axis=0)
+    points = Bounds(lower, upper).clip(aims)
+    reachable = np.all((points >= own_side[0]) & (points <= own_side[1]), axis=0)
+    # Far out, W is uncertain by the spacing of the numbers there.
+    rounding = 8 * np.sum(abs(points - centre) * spacing, axis=0)
+    return np.ascontiguousarray(np.moveaxis(points, 0, -1)), inside, rounding, reachable
 
 
 def _falls_towards_start(

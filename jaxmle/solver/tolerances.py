@@ -16,6 +16,8 @@ STEPS_PER_ASCENT = 1000
 SAME_HEIGHT = 1e-6
 # Gaining less than this over tens of steps would never add up to a change that matters.
 SLOW_GAIN = 1e-3
+# A coordinate that would gain less than this by going to its bound is there.
+AT_BOUND_GAIN = 1e-8
 # A maximum is located only while adjacent floating-point numbers are closer than this, in errors.
 COARSEST_RESOLUTION = 0.1
 # A bias of so many errors takes a 95% interval down to 94%, and is worth a warning.

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import optimize
+from scipy import optimize, stats
 
 import jaxmle as jm
 from benchmarks import spots
@@ -53,6 +53,27 @@ def test_hopeless_fits_get_their_own_status_and_disturb_nobody(images):
     assert fits[0].status in (jm.Status.NOT_SMOOTH, jm.Status.NO_MAXIMUM)
     assert "2,058 CONVERGED" in str(fits)
     assert fits.to_frame()["status"].value_counts()["NOT_FINITE"] == 21
+
+
+def test_a_runaway_is_recognised_in_tens_of_steps():
+    """Ever narrower and higher spots come ever closer to four equal pixels on a flat image."""
+    grid, _, starts = spots.simulate(3)
+    counts = np.full((3, 7, 7), 10.0)
+    counts[:, 2:4, 3:5] = np.reshape([14, 16, 20], (3, 1, 1))
+    fits = spots.fit(grid, counts, starts)
+    assert set(fits.status) <= {jm.Status.NOT_IDENTIFIED, jm.Status.NO_MAXIMUM}
+    assert_allclose(fits.loglik, stats.poisson.logpmf(counts, counts).sum((1, 2)), atol=2e-3)
+    assert fits.steps.max() < 5 * 60  # for all five attempts
+
+
+def test_a_batch_creeps_up_to_a_bound_where_the_derivatives_are_nan():
+    def model(x, w, mu):
+        return jnp.logaddexp(jnp.log(w) + norm.logpdf(x, 6), jnp.log1p(-w) + norm.logpdf(x, mu))
+
+    x = np.random.default_rng(0).normal(size=(4, 50))
+    fits = jm.fit_batch(model, {"x": jm.each(x)}, {"w": 0.5, "mu": 1}, bounds={"w": (0, 1)})
+    assert_array_equal(fits.status, jm.Status.AT_BOUND)
+    assert_allclose(flat(fits.values), np.column_stack([np.zeros(4), x.mean(axis=1)]), atol=1e-6)
 
 
 def test_a_fit_depends_on_its_own_data_alone():
