@@ -12,7 +12,7 @@ from jaxmle.objective.objective import rows_key
 from jaxmle.objective.plan import Plan
 from jaxmle.solver.records import ASCENT_OPTIONS, SolverOptions
 from jaxmle.solver.solution import STEPS, from_rows
-from jaxmle.solver.tolerances import BATCH_ACCURACY
+from jaxmle.solver.tolerances import SAMPLED_ACCURACY
 
 SAMPLED_ROWS = 12_000  # the fewest in a sample
 FEWEST_THINNING, MOST_THINNING = 5, 64
@@ -72,7 +72,7 @@ def by_way_of_sample(
         first = ascend(changed(max_steps=SAMPLE_STEPS, decrement=thinning**0.5 / 2), thinning)
         rough = from_rows(first[0], size)
         if rough.ok:
-            accuracy = max(options.accuracy, BATCH_ACCURACY)
+            accuracy = max(options.accuracy, SAMPLED_ACCURACY)
             onward = changed(
                 max_steps=FINAL_STEPS, accuracy=accuracy, exact_steps=FINAL_STEPS, radius=1e3
             )

@@ -8,8 +8,10 @@ import numpy as np
 from jaxmle.solver.arrays import Numeric, array_module
 
 # The relative error allowed in a variance; the values themselves come out far more accurate.
-# A batch, a large fit or an integral stops a step sooner, and float32 cannot do better than this.
+# A batch or an integral stops a step sooner, and float32 cannot do better than this.
 SINGLE_ACCURACY, BATCH_ACCURACY, FLOAT32_ACCURACY = 1e-9, 1e-7, 1e-3
+# A large fit has its errors to six digits, because each further step is a pass over all its rows.
+SAMPLED_ACCURACY = 4e-6
 # One ascent is cut off here, so that other attempts get a share of the steps.
 STEPS_PER_ASCENT = 1000
 # Two values of W that differ by less are the same height for any statistical purpose.
