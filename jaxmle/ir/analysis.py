@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 import jax
 from jax.extend import core
 
-from jaxmle.ir import compat
+from jaxmle.ir import compat, scans
 from jaxmle.ir.derivatives import UNSUPPORTED
 from jaxmle.ir.operations import CHEAP, ELEMENTWISE, LINEAR, MIXING, SUMS, is_elementwise, uses
 from jaxmle.ir.program import Op, Program
@@ -71,7 +71,8 @@ def suits_jets(program: Program, active: Collection[int], size: int, rows: int) 
     ops = [op for op in program.ops if any(v in active for v in op.outputs)]
     others = [op for op in ops if op.name not in LINEAR and not is_elementwise(op)]
     mixing = [op for op in ops if op.name in MIXING]
-    if any(uses(op, ["while"]) for op in others) or work(program, others) > work(program, ops) / 2:
+    slow = [op for op in others if not scans.is_on_scalars(op)]
+    if any(uses(op, ["while"]) for op in slow) or work(program, slow) > work(program, ops) / 2:
         return False
     mixes_rows = any(
         program.size(v) >= rows for op in others + mixing for v in op.inputs + op.outputs

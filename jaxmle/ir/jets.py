@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmle.ir import analysis, scans
 from jaxmle.ir.operations import LINEAR, REARRANGING, SUMS, is_elementwise
-from jaxmle.ir.program import Op, Program, Values
+from jaxmle.ir.program import Builder, Op, Program, Values
 from jaxmle.solver.arrays import Numeric
 
 First = dict[int, Numeric]
@@ -28,6 +29,7 @@ class Jet(NamedTuple):
 
 
 CONSTANT = Jet({}, {})
+Dual = tuple[Numeric, Jet]  # a value and its derivatives
 
 
 def propagate(
@@ -50,6 +52,10 @@ def propagate(
                 jets.update(zip(op.outputs, _linear(op, arguments, incoming), strict=True))
             elif is_real and is_elementwise(op):
                 jets[op.outputs[0]] = _elementwise(op, arguments, results[0], incoming)
+            elif scans.suits_jets(op):
+                found = _scanned(program, op, list(zip(arguments, incoming, strict=True)))
+                for v, (value, jet) in zip(op.outputs, found, strict=True):
+                    values[v], jets[v] = value, jet
             else:
                 jets.update(_by_transforms(op, arguments, incoming, active))
     return values, jets
@@ -155,6 +161,42 @@ def _linear(op: Op, arguments: list[Numeric], incoming: list[Jet]) -> list[Jet]:
                 if part is not None:
                     jet[order][key] = part
     return jets
+
+
+def _scanned(program: Program, op: Op, arguments: list[Dual]) -> list[Dual]:
+    """A scan whose state holds its derivatives too, by all the parameters that reach the scan."""
+    body, outputs = Builder.of(op.params["jaxpr"])
+    active = analysis.active_variables(body, body.inputs, outputs)
+    constants, state, rows = scans.split_arguments(program, op, arguments)
+    keys = sorted({key for _, jet in arguments for key in jet.first})
+    every = Jet(dict.fromkeys(keys), {(i, j): None for i in keys for j in keys if i >= j})
+
+    def step(state: list[Dual], row: list[Dual]) -> tuple[list[Dual], list[Dual]]:
+        known, seeds = (
+            dict(zip(body.inputs, side, strict=True))
+            for side in zip(*constants, *state, *row, strict=True)
+        )
+        values, jets = propagate(body, known, seeds, active, outputs)
+        results = [(values[v], jets.get(v, CONSTANT)) for v in outputs]
+        return _filled(results[: len(state)], every), _filled(results[len(state) :])
+
+    length, reverse = op.params["length"], op.params["reverse"]
+    state, rows = lax.scan(step, _filled(state, every), _filled(rows), length, reverse)
+    return state + rows
+
+
+def _filled(duals: list[Dual], like: Jet | None = None) -> list[Dual]:
+    """Each derivative in the shape of its value, with zeros for any others that `like` has."""
+
+    def spread(value: Numeric, parts: dict[Any, Numeric], keys: Iterable[Hashable]) -> Any:
+        is_real = jnp.issubdtype(value.dtype, np.floating)
+        return {k: jnp.full(value.shape, parts.get(k, 0), value.dtype) for k in keys if is_real}
+
+    return [
+        (value, Jet(spread(value, jet.first, keys.first), spread(value, jet.second, keys.second)))
+        for value, jet in duals
+        for keys in [like or jet]
+    ]
 
 
 def _by_transforms(

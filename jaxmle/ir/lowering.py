@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxmle.ir import compat, scans, special_functions
 from jaxmle.ir.elementwise import on_shape
 from jaxmle.ir.operations import has_repeatable_results
-from jaxmle.ir.program import Builder, Op, Program, Replacement
+from jaxmle.ir.program import Builder, Op, Program, Replacement, can_be_opened
 from jaxmle.ir.scans import MANY_ROWS
 from jaxmle.ir.unroll import LONGEST
 
@@ -47,7 +47,7 @@ def _opened(builder: Builder, op: Op, moves: bool) -> list[int]:
     # Whole numbers have no derivative whose rule could be lost.
     if op.name == compat.HIGH_LEVEL and moves and all(program.kind(v) == "i" for v in op.outputs):
         body = compat.expanded(op.__call__, *program.shapes(op.inputs))
-    return builder.inline(body, op.inputs) if body and not body.consts else []
+    return builder.inline(body, op.inputs) if body and can_be_opened(body) else []
 
 
 def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:

@@ -121,6 +121,14 @@ class Builder:
             self.program = Program(*map(copy.copy, vars(extending).values()))
         self.constants: list[Numeric] = []  # the values of the inputs that were closed over
 
+    @staticmethod
+    def of(closed: core.ClosedJaxpr) -> tuple[Program, list[int]]:
+        """A jaxpr as a program of its own, and the variables of its results."""
+        builder = Builder()
+        return builder.program, builder.inline(
+            closed, list(map(builder.new_input, closed.in_avals))
+        )
+
     def new_variable(self, kind: Any) -> int:
         self.program.types.append(kind)
         return len(self.program.types) - 1
@@ -191,6 +199,12 @@ class Builder:
             return [result]
         self.append(op)
         return op.outputs
+
+
+def can_be_opened(body: core.ClosedJaxpr) -> bool:
+    """Whether it can join a finished program, which can take no more inputs and no more checks."""
+    program, _ = Builder.of(body)
+    return len(program.inputs) == len(body.in_avals) and not program.checks
 
 
 @functools.lru_cache(maxsize=256)

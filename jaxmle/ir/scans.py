@@ -9,19 +9,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from jaxmle.ir.operations import uses
-from jaxmle.ir.program import Builder, Op, Program, type_of
+from jaxmle.ir.operations import LINEAR, is_elementwise, uses
+from jaxmle.ir.program import Builder, Op, Program, can_be_opened, type_of
 from jaxmle.ir.unroll import LONGEST
 
 MOST_REPEATED = 50  # operations in the body of a scan that is written out
 MANY_ROWS = 32  # fewer are not worth a longer program
 # XLA's CPU compiler makes one kernel of a loop only if its steps use small arrays. Otherwise it
 # schedules each operation of each step, which is 3 to 14 times slower. So an inner loop gets a
-# chunk of the arrays.
-CHUNKS, FEWEST_CHUNKED = range(256, 63, -1), 1024
+# chunk of the arrays. It may be longer for jets, whose arrays have no axis of derivatives.
+CHUNK, JETS_CHUNK = 256, 4096
 
 
-def _arguments[Item](program: Program, op: Op, items: Sequence[Item]) -> list[list[Item]]:
+def split_arguments[Item](program: Program, op: Op, items: Sequence[Item]) -> list[list[Item]]:
     """A scan's arguments are constants, carries and arrays that it runs along, in that order."""
     body = op.params["jaxpr"]
 
@@ -37,17 +37,33 @@ def _arguments[Item](program: Program, op: Op, items: Sequence[Item]) -> list[li
 def without_loop(builder: Builder, op: Op) -> list[int]:
     """The results of operations on whole rows that can stand for a scan; none if there are none."""
     program, body = builder.program, op.params["jaxpr"]
-    if body.consts or op.has_effects:
+    if op.has_effects or not can_be_opened(body):
         return []
     if _is_short(program, op):
         return _written_out(builder, op)
-    constants, carries, arrays = _arguments(program, op, op.inputs)
+    constants, carries, arrays = split_arguments(program, op, op.inputs)
     # A map may be there to save memory, or to take one branch only.
     is_small = all(type_of(v).size <= LONGEST for eqn in body.jaxpr.eqns for v in eqn.outvars)
     if carries or not arrays or not is_small or _branches(body):
         return []
     axes = [None] * len(constants) + [0] * len(arrays)
     return builder.apply(jax.vmap(core.jaxpr_as_fun(body), axes), op.inputs)
+
+
+def is_on_scalars(op: Op) -> bool:
+    """Whether it is a scan of simple arithmetic on a few numbers, as most recursions are."""
+    if op.name != "scan" or op.has_effects or not can_be_opened(op.params["jaxpr"]):
+        return False
+    body = Builder.of(op.params["jaxpr"])[0]
+    is_simple = all(step.name in LINEAR or is_elementwise(step) for step in body.ops)
+    on_scalars = all(body.size(v) == 1 and body.kind(v) != "c" for s in body.ops for v in s.outputs)
+    return is_simple and on_scalars and len(body.ops) <= MOST_REPEATED
+
+
+def suits_jets(op: Op) -> bool:
+    """Whether it `is_on_scalars`, or is such a scan `in_chunks`."""
+    steps = Builder.of(op.params["jaxpr"])[0].ops if op.name == "scan" else []
+    return is_on_scalars(op) or (len(steps) == 1 and is_on_scalars(steps[0]))
 
 
 def _branches(body: core.ClosedJaxpr) -> bool:
@@ -65,7 +81,7 @@ def _is_short(program: Program, op: Op) -> bool:
 
 def _written_out(builder: Builder, op: Op) -> list[int]:
     body, length = op.params["jaxpr"], op.params["length"]
-    constants, carries, arrays = _arguments(builder.program, op, op.inputs)
+    constants, carries, arrays = split_arguments(builder.program, op, op.inputs)
     rows, outputs = [builder.apply(jnp.unstack, [v]) for v in arrays], {}
     for i in range(length)[:: -1 if op.params["reverse"] else 1]:
         results = builder.inline(body, [*constants, *carries, *(row[i] for row in rows)])
@@ -74,18 +90,21 @@ def _written_out(builder: Builder, op: Op) -> list[int]:
     return carries + [builder.apply(lambda *some: jnp.stack(some), column)[0] for column in columns]
 
 
-def in_chunks(program: Program) -> Program:
+def in_chunks(program: Program, for_jets: bool) -> Program:
     """The same variables, from the same arithmetic, with each long scan as a scan of scans."""
 
+    def chunk(op: Op) -> int:
+        return JETS_CHUNK if for_jets and is_on_scalars(op) else CHUNK
+
     def is_long(op: Op) -> bool:
-        return op.name == "scan" and op.params["length"] >= FEWEST_CHUNKED and not op.has_effects
+        return op.name == "scan" and op.params["length"] >= 4 * chunk(op) and not op.has_effects
 
     if not any(map(is_long, program.ops)):
         return program
     builder = Builder(extending=dataclasses.replace(program, ops=[], producers={}))
     for op in program.ops:
         if is_long(op):
-            results = builder.apply(functools.partial(_nested, program, op), op.inputs)
+            results = builder.apply(functools.partial(_nested, program, op, chunk(op)), op.inputs)
             for result, output in zip(results, op.outputs, strict=True):
                 builder.alias(result, output)
         else:
@@ -93,11 +112,11 @@ def in_chunks(program: Program) -> Program:
     return builder.program
 
 
-def _nested(program: Program, op: Op, *arguments: Array) -> list[Array]:
-    constants, carries, arrays = _arguments(program, op, arguments)
+def _nested(program: Program, op: Op, most: int, *arguments: Array) -> list[Array]:
+    constants, carries, arrays = split_arguments(program, op, arguments)
     length, reverse = op.params["length"], op.params["reverse"]
     # Steps that are left over need a loop of their own, which takes as long again to compile.
-    chunk = next((size for size in CHUNKS if length % size == 0), CHUNKS[0])
+    chunk = next((size for size in range(most, most // 4, -1) if length % size == 0), most)
     count, spare = divmod(length, chunk)
 
     def run(

@@ -47,16 +47,16 @@ def as_elementwise(op: Op) -> tuple[Callable[..., list[Array]], tuple[int, ...]]
 
 
 def _is_call_of(function: Callable[..., object], count: int, op: Op) -> bool:
-    kinds, builder = op.kinds[-count:], Builder()
+    kinds = op.kinds[-count:]
     # After a `vmap`, arguments of different shapes may not be paired as NumPy would pair them.
     if len(kinds) != count or len({kind.shape for kind in kinds} - {()}) > 1:
         return False
-    builder.inline(jax.make_jaxpr(function)(*kinds), list(map(builder.new_input, kinds)))
+    program, _ = Builder.of(jax.make_jaxpr(function)(*kinds))
 
     def text(op: Op) -> tuple[str, str | None]:
         return str(compat.called_jaxpr(op.primitive, op.params)), compat.library_rule(op.params)
 
-    return list(map(text, builder.program.ops)) == [text(op)]
+    return list(map(text, program.ops)) == [text(op)]
 
 
 def _results(function: Callable[..., object], count: int, *arguments: Array) -> list[Array]:

@@ -45,9 +45,11 @@ class Plan:
             self.program, self.parts, stored = summation.program, summation.parts, summation.stored
             self.jets = summation.for_jets
         whole = self.program
-        self.program = scans.in_chunks(whole) if on_cpu and "written" not in level else whole
+        if on_cpu and level not in ("as written", "written blocks"):
+            self.program = scans.in_chunks(whole, self.jets)
         self.has_blocks = any(part.block for part in self.parts)
-        is_opened = len(self.parts[0].terms) > len(terms) or self.program is not whole
+        is_opened = len(self.parts[0].terms) > len(terms)
+        is_opened |= self.program is not whole
         self.is_rewritten = self.jets or self.has_blocks or is_opened or bool(self.program.replaced)
 
         columns = [column for part in self.parts for column in part.columns]

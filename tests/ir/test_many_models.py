@@ -11,9 +11,12 @@ from numpy.testing import assert_allclose
 
 import jaxmle as jm
 from benchmarks.models import Model, collection
+from jaxmle.distributions import Bernstein
+from jaxmle.engine import compile as policy
 from jaxmle.engine.build import build_problem
 from jaxmle.engine.compile import UNOPTIMISED
 from jaxmle.engine.problem import Settings
+from jaxmle.ir import scans
 from jaxmle.ir.operations import is_repeatable
 from jaxmle.ir.program import Op
 from jaxmle.model.binding import Signature
@@ -196,6 +199,62 @@ def test_a_long_scan_in_chunks(length, reverse):
         expected = jax.jit(lambda p: (*plain(p), jax.jacfwd(plain)(p)[1]))(p)
     for found, known in zip((fit.loglik, fit.score, fit.hessian), expected, strict=True):
         assert_allclose(found, known, rtol=1e-10)
+
+
+@pytest.mark.parametrize("chunk", [4096, 50, 13])
+def test_jets_through_a_recursion(chunk, monkeypatch):
+    """The state has a counter and a part that no parameter reaches."""
+    monkeypatch.setattr(scans, "JETS_CHUNK", chunk)
+
+    def density(x, p):
+        def step(state, row):
+            count, last, level = state
+            level = jnp.where(count > 3, p[0] * jnp.tanh(level) + row[0] * last, p[1])
+            return (count + 1, row[1], level), (level**2, row[1])
+
+        (*_, end), (squares, copies) = lax.scan(step, (0, 1.0, p[2]), (jnp.sin(p[2] * x), x))
+        return jnp.log1p(squares) * copies * end
+
+    p, settings = np.array([0.6, 0.3, 1.4]), Settings(Signature(density), "hessian", None, X.dtype)
+    problem = build_problem(settings, {"x": X}, {"p": p}, None, None)
+
+    def both(p):
+        plain = jax.value_and_grad(lambda p: density(X, p).sum())
+        found = Objective(plan, plan.prepare(problem.inputs)).value_grad_hessian(p)
+        return found, (*plain(p), -jax.jacfwd(plain)(p)[1])
+
+    with jax.enable_x64():
+        plan = plans.Plan(problem.likelihood, "blocks")
+        assert plan.jets
+        for found, expected in zip(*jax.jit(both, compiler_options=UNOPTIMISED)(p), strict=True):
+            assert_allclose(found, expected, rtol=1e-10)
+
+
+WRAPPERS = {
+    "checkpoint": jax.checkpoint,
+    "short loop": lambda f: lambda x: lax.map(f, x[None])[0],
+}
+
+
+@pytest.mark.parametrize("wrap", [*WRAPPERS.values(), lambda f: lambda x: lax.map(f, x)])
+def test_a_call_that_holds_constants_of_its_own(wrap, monkeypatch):
+    monkeypatch.setattr(policy, "HEAVY_SECONDS", -1)
+    table = np.array([1.0, 2, 3])
+    scaled = jax.jit(lambda x: x * jnp.sum(table))
+    fit = jm.fit(lambda x, a: norm.logpdf(x, wrap(scaled)(a * x)), {"x": X}, {"a": 1})
+    assert_allclose(fit.values["a"], 1 / 6)
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_check_inside_a_call_still_applies(name, monkeypatch):
+    """The best polynomial for these data is negative at both ends."""
+    monkeypatch.setattr(policy, "HEAVY_SECONDS", -1)
+    x = np.random.default_rng(0).beta(8, 8, 500)
+    density = WRAPPERS[name](lambda c: Bernstein(jnp.stack([c, 1, c]), 0, 1).log_prob(x))
+    with pytest.warns(jm.FitWarning):
+        fit = jm.fit(lambda c: density(c), {}, {"c": 0.5})
+    assert not fit.ok
+    assert fit.values["c"] > -1e-6
 
 
 def test_a_rule_that_is_not_elementwise_keeps_its_shape():
