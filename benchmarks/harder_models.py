@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.signal
 import scipy.stats
 from jax import lax
 from jax.scipy import special, stats
@@ -69,6 +70,33 @@ def harder_models(rows: int) -> dict[str, Model]:
         variance = lax.scan(lambda v, y: (p[0] + p[1] * y**2 + p[2] * v, v), 1.0, y)[1]
         return norm.logpdf(y, 0, jnp.sqrt(variance))
 
+    def kalman(y: Any, p: Any) -> Any:
+        def update(state: Any, y: Any) -> Any:
+            mean, variance = p[0] * state[0], p[0] ** 2 * state[1] + p[1] ** 2
+            gain = variance / (total := variance + p[2] ** 2)
+            state = mean + gain * (y - mean), (1 - gain) * variance
+            return state, norm.logpdf(y, mean, jnp.sqrt(total))
+
+        return lax.scan(update, (0.0, 1.0), y)[1]
+
+    def bivariate(pairs: Any, p: Any) -> Any:
+        covariance, offsets = jnp.array([[p[2], p[3]], [p[3], p[4]]]), (pairs - p[:2]).T
+        squares = (offsets * jnp.linalg.solve(covariance, offsets)).sum(0)
+        return -0.5 * (squares + jnp.linalg.slogdet(covariance)[1])
+
+    def squares(x: Any, y: Any, p: Any) -> Any:
+        residuals = y - p[0] * jnp.exp(-x / p[1])
+        return -0.5 * residuals @ residuals / p[2] ** 2 - rows * jnp.log(p[2])
+
+    def concentrated(x: Any, y: Any, p: Any) -> Any:
+        return -rows / 2 * jnp.log(jnp.mean((y - p[0] * jnp.exp(-x / p[1])) ** 2))
+
+    def cox(pairs: Any, p: Any) -> Any:
+        return pairs @ p - jnp.log(jnp.cumsum(jnp.exp(pairs @ p)))
+
+    def von_mises(angle: Any, p: Any) -> Any:
+        return p[1] * jnp.cos(angle - p[0]) - jnp.log(special.i0(p[1]))
+
     returns, variance = z.copy(), 1.0
     for i in range(rows):
         returns[i] *= np.sqrt(variance)
@@ -76,7 +104,17 @@ def harder_models(rows: int) -> dict[str, Model]:
     grade = np.digitize(z + rng.logistic(size=rows), [-1, 0, 1.5])
     chosen = np.argmax(z[:, None] * [0, 1, -0.5] + rng.gumbel(size=(rows, 3)), axis=1)
     inside = scipy.stats.truncnorm.rvs(-1, 2, loc=1, size=rows, random_state=rng)
+    pairs = np.column_stack([1 + z, z / 2 + noise])
+    by_time = np.argsort(-rng.exponential(np.exp(pairs @ [-0.5, 0.3])))
+    hidden = scipy.signal.lfilter([1], [1, -0.8], z) + noise
+    decay = {"x": x, "y": 3 * np.exp(-x / 2) + 0.3 * noise}
     return found | {
+        "Kalman filter by `scan`": Model(kalman, {"y": hidden}, [0.5, 0.7, 0.7]),
+        "a normal by `linalg.solve`": Model(bivariate, {"pairs": pairs}, [0, 0, 1, 0, 1]),
+        "squares by `@`": Model(squares, decay, [1, 1, 1]),
+        "the logarithm of a mean square": Model(concentrated, decay, [1, 1]),
+        "Cox regression by `cumsum`": Model(cox, {"pairs": pairs[by_time]}, [0, 0]),
+        "von Mises": Model(von_mises, {"angle": rng.vonmises(0.5, 2, rows)}, [0, 1]),
         "ordinal regression": Model(ordinal, {"z": z, "grade": grade}, [0.5, -0.5, 0.2, 1]),
         "choices by `softmax`": Model(choice, {"z": z, "chosen": chosen}, [0] * 4),
         "`stats.truncnorm`": Model(truncated, {"y": inside}, [1.3, 1.3]),

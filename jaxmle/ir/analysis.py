@@ -8,6 +8,7 @@ import jax
 from jax.extend import core
 
 from jaxmle.ir import compat, scans
+from jaxmle.ir.convolution import CONVOLUTION
 from jaxmle.ir.derivatives import UNSUPPORTED
 from jaxmle.ir.operations import CHEAP, ELEMENTWISE, LINEAR, MIXING, SUMS, is_elementwise, uses
 from jaxmle.ir.program import Op, Program
@@ -124,7 +125,7 @@ def work(program: Program, ops: Iterable[Op]) -> float:
         )
         if inner:
             return inner * (LOOP_GUESS if name == "while" else params.get("length", 1))
-        if name in ("dot_general", "conv_general_dilated"):
+        if name in ("dot_general", CONVOLUTION):
             return math.sqrt(math.prod(sizes)) / 8  # a library does these many at a time
         return max(sizes, default=0)
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmle.ir.operations import LINEAR
+from jaxmle.ir.operations import LINEAR, is_square
 from jaxmle.ir.program import Builder, Op, Program
 from jaxmle.solver.arrays import Numeric
 
@@ -61,7 +61,7 @@ def in_real_arithmetic(program: Program) -> Program:
     for op in program.ops:
         rule, inputs = _rule(program, op), op.inputs
         source = program.producers.get(inputs[0]) if inputs else None
-        if _is_square(op) and source and source.name == "abs" and is_complex(source.inputs[0]):
+        if is_square(op) and source and source.name == "abs" and is_complex(source.inputs[0]):
             # Unlike the modulus, its square has derivatives at zero.
             rule, inputs = _squared_modulus, source.inputs
         if rule is None or not any(map(is_complex, inputs + op.outputs)):
@@ -74,10 +74,6 @@ def in_real_arithmetic(program: Program) -> Program:
         else:
             builder.alias(applied(rule, inputs, output).real, output)
     return builder.program
-
-
-def _is_square(op: Op) -> bool:
-    return op.name == "square" or (op.name == "integer_pow" and op.params["y"] == 2)
 
 
 def _rule(program: Program, op: Op) -> Callable[..., Parts] | None:

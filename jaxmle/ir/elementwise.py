@@ -43,10 +43,7 @@ def on_shape(
         """The arguments are the primals, and then the tangents of those that are `moving`."""
 
         def as_traced(*both: Numeric) -> list[Numeric]:
-            def partial(*moved: Numeric) -> list[Numeric]:
-                changed = dict(zip(moving, moved, strict=True))
-                return op(*(changed.get(i, both[i]) for i in range(len(kinds))))
-
+            partial = op.varying(moving, both[: len(kinds)])
             return jax.jvp(partial, [both[i] for i in moving], list(both[len(kinds) :]))[1]
 
         closed = jax.make_jaxpr(as_traced)(*kinds, *(kinds[i] for i in moving))

@@ -211,8 +211,8 @@ def _by_transforms(
         return {}
 
     def function(*moved: Numeric) -> list[Numeric]:
-        changed = dict(enumerate(arguments)) | dict(zip(moving, moved, strict=True))
-        return [r for r, v in zip(op(*changed.values()), op.outputs, strict=True) if v in active]
+        results = op.varying(moving, arguments)(*moved)
+        return [r for r, v in zip(results, op.outputs, strict=True) if v in active]
 
     def along(*directions: list[Numeric]) -> tuple[list[Numeric], list[Numeric]]:
         u, v, bends = directions

@@ -14,7 +14,10 @@ from jaxmle.ir.elementwise import on_shape
 from jaxmle.ir.operations import has_repeatable_results
 from jaxmle.ir.program import Builder, Op, Program, Replacement, can_be_opened
 from jaxmle.ir.scans import MANY_ROWS
+from jaxmle.ir.segments import MOST_SEGMENTS
 from jaxmle.ir.unroll import LONGEST
+
+LONG_RUN = 10_000  # rows; shorter ones are not cut into blocks
 
 
 def lowered(program: Program, sources: Collection[int]) -> Program:
@@ -57,6 +60,8 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
         return builder.apply(*call)
     if moves and (repeated := _repeated_vector(program, op)):
         return builder.apply(*repeated)
+    if moves and op.name == "reshape" and _joins_runs(program, op):
+        return builder.apply(lambda runs: jnp.concatenate(jnp.unstack(runs)), op.inputs)
     if op.name == "triangular_solve" and _is_small_solve(program, op):
         return builder.apply(functools.partial(_by_inverse, op), op.inputs)
     if op.name == "gather" and _picks_from_each_row(program, op):
@@ -87,6 +92,14 @@ def _repeated_vector(program: Program, op: Op) -> Replacement | None:
         return table.ravel()[index]
 
     return look_up, (vector,)
+
+
+def _joins_runs(program: Program, op: Op) -> bool:
+    """Whether it flattens a few long rows, which `segments` can then take apart again."""
+    shape = program.shape(op.inputs[0])
+    is_ravel = program.shape(op.outputs[0]) == (program.size(op.inputs[0]),)
+    is_plain = is_ravel and len(shape) == 2 and op.params["dimensions"] is None
+    return is_plain and shape[0] <= MOST_SEGMENTS and shape[1] >= LONG_RUN
 
 
 def _one_result(op: Op, position: int) -> Callable[..., Array]:

@@ -101,6 +101,12 @@ def has_repeatable_results(op: Op) -> bool:
     return _acts_by_element(op) and _rule_acts_by_element(*rule)
 
 
+def is_square(op: Op) -> bool:
+    if op.name == "mul":
+        return len(set(op.inputs)) == 1
+    return op.name == "square" or (op.name == "integer_pow" and op.params["y"] == 2)
+
+
 def uses(op: Op, names: Collection[str]) -> bool:
     """Whether it, or anything inside it, is one of these primitives."""
 
@@ -130,11 +136,7 @@ def rule_derivatives(op: Op) -> ClosedJaxpr:
     floats = [i for i, kind in enumerate(op.kinds) if jnp.issubdtype(kind.dtype, np.inexact)]
 
     def derivatives(*arguments: Numeric) -> object:
-        def call(*moved: Numeric) -> list[Numeric]:
-            changed = dict(enumerate(arguments)) | dict(zip(floats, moved, strict=True))
-            return op(*changed.values())
-
-        at = tuple(arguments[i] for i in floats)
+        call, at = op.varying(floats, arguments), tuple(arguments[i] for i in floats)
         return jax.jvp(lambda *moved: jax.jvp(call, moved, at), at, at)
 
     with jax.enable_x64(jax.enable_x64.value or any(k.dtype == np.float64 for k in op.kinds)):

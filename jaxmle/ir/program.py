@@ -45,6 +45,13 @@ class Op(NamedTuple):
         result = self.primitive.bind(*arguments, **self.primitive.get_bind_params(self.params))
         return list(result) if self.primitive.multiple_results else [result]
 
+    def varying(
+        self, positions: Sequence[int], arguments: Sequence[Numeric]
+    ) -> Callable[..., list[Numeric]]:
+        """The operation as a function of its arguments at these positions, with the others held."""
+        held = dict(enumerate(arguments))
+        return lambda *moved: self(*(held | dict(zip(positions, moved, strict=True))).values())
+
 
 @dataclasses.dataclass(eq=False)
 class Program:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from jaxmle.ir.program import Builder
+from jaxmle.ir.operations import is_square
+from jaxmle.ir.program import Builder, Op, Program
 from jaxmle.solver.arrays import Numeric
 
 FEWEST_ROWS = 32  # a shorter sum is not worth a loop of its own
@@ -22,13 +23,7 @@ _FUNCTIONS: dict[str, Callable[..., Numeric]] = {
 def summands(builder: Builder, total: int) -> list[int]:
     """Variables whose elements all add up to a scalar variable."""
     program = builder.program
-    long_sums = [
-        op.outputs[0]
-        for op in program.needed([total])
-        if op.name == "reduce_sum"
-        and program.shape(op.outputs[0]) == ()
-        and program.size(op.inputs[0]) >= FEWEST_ROWS
-    ]
+    long_sums = [op.outputs[0] for op in program.needed([total]) if _is_long_sum(program, op)]
     if not 0 < len(long_sums) <= MOST_SUMS:
         return [total]
     holding, found = program.downstream(long_sums), dict[int, list[int]]()
@@ -44,7 +39,9 @@ def summands(builder: Builder, total: int) -> list[int]:
             continue
         moved = [i for i, v in enumerate(op.inputs) if v in holding]
         if op.outputs[0] in long_sums:
-            split = [op.inputs[0]]
+            split = [changed("mul", *op.inputs) if op.name == "dot_general" else op.inputs[0]]
+        elif (squares := _squared_norm(program, op)) in long_sums:
+            split = parts(squares)
         elif op.name in _ADDING:
             *first, last = map(parts, op.inputs)
             last = [changed("neg", v) for v in last] if op.name in ("sub", "neg") else last
@@ -57,3 +54,22 @@ def summands(builder: Builder, total: int) -> list[int]:
         if len(split) <= 2 * MOST_SUMS:
             found[op.outputs[0]] = split
     return parts(total)
+
+
+def _is_long_sum(program: Program, op: Op) -> bool:
+    """The product of two vectors is one too."""
+    if op.name not in ("reduce_sum", "dot_general") or program.shape(op.outputs[0]):
+        return False
+    is_plain = op.name == "reduce_sum" or all(len(program.shape(v)) == 1 for v in op.inputs)
+    return is_plain and program.size(op.inputs[0]) >= FEWEST_ROWS
+
+
+def _squared_norm(program: Program, op: Op) -> int:
+    """For `norm(x) ** 2`, the sum of squares under the root; otherwise -1."""
+    steps = [op]
+    while (
+        len(steps) < 4 and steps[-1].inputs and (step := program.producers.get(steps[-1].inputs[0]))
+    ):
+        steps.append(step)
+    is_norm = [step.name for step in steps[1:-1]] == ["sqrt", "reduce_sum"]
+    return steps[2].outputs[0] if is_norm and is_square(op) and is_square(steps[3]) else -1

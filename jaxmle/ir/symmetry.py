@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from jaxmle.ir.convolution import CONVOLUTION
 from jaxmle.ir.operations import ELEMENTWISE, LINEAR, REARRANGING, SUMS
 from jaxmle.ir.program import Op, Program
 
@@ -16,7 +17,7 @@ _KEEPING_ZERO = _MOVING | {
 }  # fmt: skip
 # The positions of the arguments at whose zero these are infinite, or have no continuation.
 _SINGULAR = {"div": 1, "lgamma": 0, "digamma": 0, "log": 0, "pow": 0, "rsqrt": 0, "sqrt": 0}
-_REGULAR = ELEMENTWISE | LINEAR | {"dot_general", "conv_general_dilated", "complex"}
+_REGULAR = ELEMENTWISE | LINEAR | {"dot_general", CONVOLUTION, "complex"}
 _PERIODS = {"sin": 2 * math.pi, "cos": 2 * math.pi, "tan": math.pi}
 
 

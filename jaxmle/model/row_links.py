@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from jaxmle.ir.convolution import CONVOLUTION
 from jaxmle.ir.program import Op, Program
 from jaxmle.model.roles import Roles
 from jaxmle.model.row_sources import follow_rows
@@ -10,7 +11,7 @@ from jaxmle.model.samples import Member
 
 # Where the rows cannot be followed through one of these, it does mix them.
 _MIXING = {
-    "concatenate", "conv_general_dilated", "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum",
+    "concatenate", CONVOLUTION, "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum",
     "pad", "rev", "scan", "sort",
 }  # fmt: skip
 

@@ -109,6 +109,19 @@ def rolled(x, p):
     return (jnp.roll(table, 5, axis=1) * table).sum(axis=0)
 
 
+def products(x, p):
+    residuals = jnp.sin(p[0] * x) - p[1]
+    return residuals @ residuals / p[2] - 2 * jnp.dot(x, jnp.exp(p[2] * x))
+
+
+def squared_norm(x, p):
+    return -(jnp.linalg.norm(jnp.sin(p[0] * x) - p[1]) ** 2) / p[2]
+
+
+def flattened(x, p):
+    return jnp.tanh(jnp.outer(p, np.linspace(0, 1, 10_000) + x[0]).ravel() - p[0])
+
+
 def mapped(x, p):
     return lax.map(lambda t: jnp.sum(jnp.cos(p * t)) * p[0], x)
 
@@ -148,6 +161,9 @@ MODELS = collection(len(X)) | {
         joined,
         differenced,
         rolled,
+        products,
+        squared_norm,
+        flattened,
         mapped,
         repeated,
         solved,
