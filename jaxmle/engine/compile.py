@@ -43,6 +43,7 @@ HOT_SECONDS = 0.3  # a model that has spent this long on the host is likely to s
 FUSE_SECONDS = 1.0  # a call that will take this long on the host pays for the compilation itself
 HEAVY_SECONDS = 0.01  # a slower evaluation is rewritten at once, and checked
 HEAVY_ELEMENTS = 200_000  # and so is one whose arrays are too large for a cache
+SLOW_SECONDS = 0.05  # beside a slower one, the time of a step does not matter
 UNOPTIMISED_SECONDS = 1e-3  # a quicker evaluation is compiled unoptimised, in half the time
 
 # The elements of a block's arrays, and its most lanes: a CPU's cache, or enough to fill a GPU.
@@ -110,6 +111,10 @@ class Executables:
     @property
     def has_run(self) -> bool:
         return bool(self.host_seconds or self.fused_widths)
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.seconds(jets=False) > HEAVY_SECONDS or self.likelihood.largest >= HEAVY_ELEMENTS
 
     @functools.cached_property
     def as_written(self) -> Plan:

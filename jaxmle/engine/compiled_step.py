@@ -22,12 +22,15 @@ Step = Callable[[ascent.State, QuadraticModel, SolverOptions], ascent.State]
 
 
 @functools.lru_cache(maxsize=32)
-def in_background(poles: tuple[bool, ...], dtype: np.dtype) -> concurrent.futures.Future[Step]:
-    """The step for so many coordinates as `poles` has flags. A spare core compiles it."""
+def step_for(poles: tuple[bool, ...], dtype: np.dtype) -> Step:
+    """The step for as many coordinates as `poles` has flags.
+
+    A spare core compiles it while the caller compiles the model, and its first use waits for that.
+    """
     pool = concurrent.futures.ThreadPoolExecutor(1, "jaxmle")
     future = pool.submit(_compiled, np.array(poles), dtype)
     pool.shutdown(wait=False)
-    return future
+    return lambda *arguments: future.result()(*arguments)
 
 
 def _compiled(poles: np.ndarray, dtype: np.dtype) -> Step:

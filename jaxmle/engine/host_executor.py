@@ -46,7 +46,7 @@ FEW_VALUES = 256  # lanes of a block that needs no derivatives, unless there are
 # those are very few, the model is so slow that fusing gains nothing.
 FUSED_SECONDS, FEWEST_FUSED_STEPS = 1.0, 32
 THREAD_SECONDS = 1e-3  # less work than this is not worth waking a thread for
-EXAMINING = kernels.expand_along, kernels.grouped_values
+EXAMINING = kernels.expand_along, kernels.grouped_values  # what a doubtful fit of a batch calls
 MOST_POLLS = 1000
 _give_way = getattr(os, "sched_yield", lambda: None)  # in case the fit waits for this core
 
@@ -65,7 +65,6 @@ class HostExecutor(Executor):
         self.narrow = narrow
         # What counts is the time before this call: a call that is under way is not held up.
         self.seconds_before = dict(self.executables.host_seconds)
-        self.was_verified = self.executables.verified is not None
         self.known: dict[tuple[Plan, int], Values] = {}
         self.thinning = 1  # while it is above 1, ascents see only a sample of the rows
 
@@ -177,8 +176,7 @@ class HostExecutor(Executor):
         """Choose how to run them, and verify a rewritten program when it is first used."""
         executables, width = self.executables, self._fused_width(len(fits))
         is_hot = width in executables.fused_widths or self._is_hot(width, len(fits))
-        is_heavy = executables.seconds(jets=False) > policy.HEAVY_SECONDS
-        if is_hot or is_heavy or self.likelihood.largest >= policy.HEAVY_ELEMENTS:
+        if is_hot or executables.is_heavy:
             return self._verified(fits, ascents, width if is_hot else 0)
 
         rows = self.ascend_on_host(fits, ascents, kernels.expand_along)
@@ -251,6 +249,7 @@ class HostExecutor(Executor):
         if not width or (steps < FEWEST_FUSED_STEPS and self.blocks.on_cpu):
             step = self._compiled_step() if len(fits) == 1 else None
             rows = self.ascend_on_host(fits, ascents, kernels.expand, step)
+            # With a cold cache, a step on NumPy takes twice its usual time.
             seconds = (0.5 if step else 2) * policy.STEP_SECONDS * (rows[:, STEPS].max() + 1)
             self.executables.host_seconds[self._fused_width(len(fits))] += seconds
             return rows
@@ -264,13 +263,11 @@ class HostExecutor(Executor):
         return rows
 
     def _compiled_step(self) -> compiled_step.Step | None:
-        """The first ascents of a model do not wait for it, and a slow model has no use for it."""
-        is_quick = self.executables.seconds(jets=True) < 100 * policy.STEP_SECONDS
-        if not (is_quick and self.blocks.on_cpu and self.size <= MOST_JETS):
-            return None
+        """A small model would not repay it, and a very slow one has no use for it."""
+        is_quick = self.executables.seconds(jets=True) < policy.SLOW_SECONDS
+        suits = self.executables.is_heavy and is_quick and self.size <= MOST_JETS
         poles = (False,) * self.size if self.poles is None else tuple(self.poles.tolist())
-        future = compiled_step.in_background(poles, self.dtype)
-        return future.result() if self.was_verified else None
+        return compiled_step.step_for(poles, self.dtype) if suits and self.blocks.on_cpu else None
 
     def _fused(self, fits: np.ndarray, ascents: Ascents, plan: Plan, width: int) -> np.ndarray:
         """Blocks do not wait for their slowest lanes. Those are run again, together."""
@@ -350,7 +347,8 @@ class HostExecutor(Executor):
         elif kernel is kernels.expand:
             width = self._fused_width(count) // len(devices or [None])
         else:
-            width = min(executables.width(self.dtype, plan.jets), NARROW * (4 if plan.jets else 1))
+            jets = plan.jets_along_basis
+            width = min(executables.width(self.dtype, jets), NARROW * (4 if jets else 1))
             width = 1 if self._is_little(count) else width
         return plan, width * len(devices or [None])
 

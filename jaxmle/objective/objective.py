@@ -69,7 +69,7 @@ class Objective:
 
         With a square `basis`, it is `expand_along` in the quickest way.
         """
-        if not self.plan.jets:
+        if not (self.plan.jets if basis is None else self.plan.jets_along_basis):
             return self._by_transforms(x, basis, exact, _every)
         plan, seeds = self.plan, self._seeds(x.dtype, basis)
         shared, seeds = jets.propagate(

@@ -44,6 +44,8 @@ class Plan:
         if summation := _summation(likelihood, level, on_cpu):
             self.program, self.parts, stored = summation.program, summation.parts, summation.stored
             self.jets = summation.for_jets
+        # Along a basis no derivative is zero, so jets of many parameters would compile too slowly.
+        self.jets_along_basis = self.jets and size <= analysis.MOST_JETS_WHEN_MIXING
         whole = self.program
         if on_cpu and level not in ("as written", "written blocks"):
             self.program = scans.in_chunks(whole, self.jets)

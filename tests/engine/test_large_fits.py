@@ -33,20 +33,19 @@ def test_sorted_rows_with_a_constraint(hot, monkeypatch):
     assert_allclose(fit.interval("b"), b + np.sqrt(covariance[1, 1]) * np.array([-1, 1]), rtol=1e-6)
 
 
-def test_later_fits_take_compiled_steps_to_the_same_end():
+def test_compiled_steps_respect_poles_and_bounds():
     """The scale has a pole at zero, and the mean ends on its bound."""
     y = np.tile(NOISE, 2)
-    for _ in range(2):
-        fit = jm.fit(
-            lambda y, mean, scale: norm.logpdf(y, mean, scale),
-            {"y": y},
-            {"mean": 9, "scale": 50},
-            bounds={"mean": (0.5, None)},
-        )
-        scale = np.sqrt(np.mean((y - 0.5) ** 2))
-        assert fit.status is jm.Status.AT_BOUND
-        assert_allclose([fit.values["mean"], fit.values["scale"]], [0.5, scale], rtol=1e-9)
-        assert_allclose(fit.errors["scale"], scale / np.sqrt(2 * len(y)), rtol=1e-6)
+    fit = jm.fit(
+        lambda y, mean, scale: norm.logpdf(y, mean, scale),
+        {"y": y},
+        {"mean": 9, "scale": 50},
+        bounds={"mean": (0.5, None)},
+    )
+    scale = np.sqrt(np.mean((y - 0.5) ** 2))
+    assert fit.status is jm.Status.AT_BOUND
+    assert_allclose([fit.values["mean"], fit.values["scale"]], [0.5, scale], rtol=1e-9)
+    assert_allclose(fit.errors["scale"], scale / np.sqrt(2 * len(y)), rtol=1e-6)
 
 
 def test_a_parameter_that_only_one_row_knows():
