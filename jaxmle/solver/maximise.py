@@ -265,7 +265,10 @@ def _plan(
     preferred &= old.status != Status.NO_MAXIMUM
     # Following a runaway ends in overflow, which says less than the runaway did.
     overflowed = (old.status == Status.NO_MAXIMUM) & (new.status > Status.NO_MAXIMUM)
-    better = (gained & ~overflowed) | (level & preferred)
+    # So does creeping a little further along a ridge.
+    crept = (old.status == Status.NOT_IDENTIFIED) & (new.status >= Status.STALLED) & ~first
+    crept &= new.loglik < old.loglik + RUNAWAY_GAIN
+    better = (gained & ~overflowed & ~crept) | (level & preferred)
     put(before.best, better, take(found.outcome, better))
 
     best = before.best.solution

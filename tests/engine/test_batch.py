@@ -76,6 +76,18 @@ def test_a_batch_creeps_up_to_a_bound_where_the_derivatives_are_nan():
     assert_allclose(flat(fits.values), np.column_stack([np.zeros(4), x.mean(axis=1)]), atol=1e-6)
 
 
+@pytest.mark.parametrize("epoch", [1.7e9, 1.7e12])
+def test_lines_against_unix_time_are_no_runaways(epoch):
+    """In seconds and in milliseconds. Most slopes are within their errors of the start."""
+    t, y = np.arange(20.0), np.random.default_rng(0).normal(size=(200, 20))
+    data = {"t": epoch + t, "y": jm.each(y)}
+    fits = jm.fit_batch(lambda t, y, a, b: norm.logpdf(y, a + b * t), data, {"a": 0, "b": 0})
+    error = 1 / np.linalg.norm(t - t.mean())
+    assert fits.ok.all()
+    assert_allclose(fits.values["b"], np.polyfit(t, y.T, 1)[0], atol=1e-3 * error)
+    assert_allclose(fits.errors["b"], error, rtol=1e-3)
+
+
 def test_a_fit_depends_on_its_own_data_alone():
     rng = np.random.default_rng(0)
     grid, counts, starts = spots.simulate(2100)

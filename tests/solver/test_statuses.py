@@ -335,3 +335,17 @@ def test_width_keeps_the_sign_that_it_started_with():
     starts = np.geomspace(1e-3, 1e6, 40)
     fits = jm.fit_batch(stats.norm.logpdf, {"x": Y}, {"loc": 0, "scale": jm.each(starts)})
     assert_allclose(fits.values["scale"], Y.std())
+
+
+def test_a_ridge_keeps_its_diagnosis_when_later_attempts_run_out_of_steps():
+    """From this start the exponential flattens into a line, with ever larger a and -c."""
+
+    def model(x, y, a, b, c, sigma):
+        return jm.observe(y, jm.distributions.Normal(a * jnp.exp(-b * x) + c, sigma))
+
+    x = np.arange(36.0, 73)
+    y = rng().normal(1.7 * np.exp(0.1 * x) - 100, 60)
+    start = dict.fromkeys(["a", "b", "c", "sigma"], 1)
+    fit = failing(Status.NOT_IDENTIFIED, model, {"x": x, "y": y}, start)
+    residuals = y - np.polyval(np.polyfit(x, y, 1), x)
+    assert_allclose(fit.loglik, stats.norm.logpdf(residuals, 0, residuals.std()).sum(), atol=0.01)
