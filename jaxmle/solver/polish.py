@@ -17,7 +17,8 @@ from jaxmle.solver.records import Lanes, QuadraticModel
 from jaxmle.solver.solution import Solution
 
 MOST_STEPS, MOST_SETBACKS = 30, 6
-# Until the axes have been refined so often, a maximum far along a long one looks like a runaway.
+# An axis whose curvature was lost to rounding is refined so often before a runaway is believed.
+# Until then, a maximum far along it looks like one.
 REFINING_STEPS = 2
 # Along an axis that is one error long the curvature is 1. It may be off by this much.
 CURVATURE_SLACK = 0.3
@@ -158,7 +159,10 @@ def _iterate(
 
         variance = np.sum(_basis(unit[live], new) ** 2, axis=2)
         running_away = tolerances.is_running_away(x, some.x0, variance).any(axis=1)
-        running_away &= (new.decrement**2 < tolerances.SLOW_GAIN) & (number >= REFINING_STEPS)
+        if number == 0:
+            unresolved = new.lengths.max(axis=1) ** 2 > 1e-3 / tolerances.epsilon(unit)
+        running_away &= new.decrement**2 < tolerances.SLOW_GAIN
+        running_away &= ~unresolved[live] | (number >= REFINING_STEPS)
         arrived = accept & ((settled & (new.decrement <= floor[live])) | running_away)
         failed = (setbacks[live] >= MOST_SETBACKS) | ((number == 0) & ~finite)
         live = live[~arrived & ~failed & (number < budget[live])]
