@@ -99,13 +99,11 @@ class Executables:
         self.padding_verified: bool | None = None  # whether this equals the unpadded model
         self.may_pad = False  # whether the model was fitted before, to another number of rows
         self.borrowings = 0  # of the programs of another variant
-        self.host_seconds = collections.defaultdict[int, float](
-            float
-        )  # by the width that fusing would use
+        # By the width that fusing would use.
+        self.host_seconds = collections.defaultdict[int, float](float)
         self.fused_widths = set[int]()
-        self.small_loop: Callable[[Inputs, Values, Numeric], Array] | None = (
-            None  # see `ascend_small`
-        )
+        # For `fused.ascend_small`.
+        self.small_loop: Callable[[Inputs, Values, Numeric], Array] | None = None
         self._programs = RecentlyUsed[Hashable, Callable[..., Any]](CACHED_PROGRAMS)
 
     @property

@@ -12,48 +12,77 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxmle.engine import precision
+from jaxmle.engine import kernels, precision
+from jaxmle.engine.kernels import Ascents
+from jaxmle.engine.progress import Progress
 from jaxmle.ir import compat
 from jaxmle.solver import ascent
 from jaxmle.solver.arrays import Numeric, array_module, lenient_promotion
 from jaxmle.solver.records import ASCENT_OPTIONS, Bounds, QuadraticModel, SolverOptions
+from jaxmle.solver.solution import to_rows
 
-Step = Callable[[ascent.State, QuadraticModel, SolverOptions], ascent.State]
+# Between steps the state stays packed in one vector, which keeps a call cheap. What the host needs
+# comes first: the status, W, and the request for `kernels.expand`.
+STATUS, VALUE, REQUEST = range(3)
 
 
-@functools.lru_cache(maxsize=32)
-def step_for(poles: tuple[bool, ...], dtype: np.dtype) -> Step:
-    """The step for as many coordinates as `poles` has flags.
+class CompiledStep:
+    """For as many coordinates as `poles` has flags.
 
     A spare core compiles it while the caller compiles the model, and its first use waits for that.
     """
-    pool = concurrent.futures.ThreadPoolExecutor(1, "jaxmle")
-    future = pool.submit(_compiled, np.array(poles), dtype)
-    pool.shutdown(wait=False)
-    return lambda *arguments: future.result()(*arguments)
 
-
-def _compiled(poles: np.ndarray, dtype: np.dtype) -> Step:
-    x, table = np.zeros((len(poles), 1), dtype), tuple(np.zeros((ASCENT_OPTIONS, 1), dtype))
-    example = ascent.init(x, Bounds(x, x), SolverOptions(*table))
-    arguments_in, state_in = _unpacker((example, example.model, table)), _unpacker(example)
-
-    # One array in and one out keeps the call cheap.
-    def on_vectors(vector: jax.Array) -> jax.Array:
-        state, trial, table = arguments_in(vector)
+    def __init__(self, poles: np.ndarray, dtype: np.dtype) -> None:
+        self.poles, self.size, self.dtype = poles if poles.any() else None, len(poles), dtype
+        x, table = np.zeros((self.size, 1), dtype), np.zeros((ASCENT_OPTIONS, 1), dtype)
         options = SolverOptions(*table)
-        return _packed(ascent.step(state, trial, options, poles if poles.any() else None), dtype)
+        state = ascent.init(x, Bounds(x, x), options)
+        self._unpacked = _unpacker(_with_request(state, options))
+        answer = np.zeros((1, kernels.lengths(kernels.expand, self.size)[1]), dtype)
+        pool = concurrent.futures.ThreadPoolExecutor(1, "jaxmle")
+        self._program = pool.submit(self._compile, (answer, table, _with_request(state, options)))
+        pool.shutdown(wait=False)
 
-    with precision.scope(dtype), lenient_promotion(), jax.default_device("cpu"):
-        lowered = jax.jit(on_vectors).lower(_packed((example, example.model, table), dtype))
-        program = lowered.compile(compat.QUICK_COMPILATION)
+    def ascend(
+        self, ascents: Ascents, expand: Callable[[np.ndarray], np.ndarray], progress: Progress
+    ) -> np.ndarray:
+        """The row of the solution. `expand` answers a request for `kernels.expand`."""
+        x0, lower, upper, table, _ = (part.T for part in ascents)
+        options = SolverOptions(*table)
+        state = ascent.init(x0, Bounds(lower, upper), options)
+        vector = _packed(_with_request(state, options), self.dtype)
+        with precision.scope(self.dtype), np.errstate(all="ignore"):
+            while vector[STATUS] == ascent.RUNNING:
+                answer = expand(vector[None, REQUEST : REQUEST + self.size + 1])
+                joined = np.concatenate([answer, table, vector], axis=None, dtype=self.dtype)
+                vector = np.asarray(self._program.result()(joined))
+                progress.step(int(vector[STATUS] != ascent.RUNNING), vector[VALUE])
+            return to_rows(ascent.result(self._unpacked(vector)[-1]), lanes_last=True)
 
-    def step(state: ascent.State, trial: QuadraticModel, options: SolverOptions) -> ascent.State:
-        with precision.scope(dtype):
-            vector = program(_packed((state, trial, options[:ASCENT_OPTIONS]), dtype))
-        return state_in(np.asarray(vector))
+    def _compile(self, example: tuple[Numeric, ...]) -> Callable[[np.ndarray], jax.Array]:
+        unpacked = _unpacker(example)
 
-    return step
+        def step(vector: jax.Array) -> jax.Array:
+            answer, table, (*_, state) = unpacked(vector)
+            value, score, curvature = kernels.as_model(answer, self.size)
+            trial = QuadraticModel(value, score.T, curvature.transpose(1, 2, 0))
+            options = SolverOptions(*table)
+            state = ascent.step(state, trial, options, self.poles)
+            return _packed(_with_request(state, options), self.dtype)
+
+        with precision.scope(self.dtype), lenient_promotion(), jax.default_device("cpu"):
+            lowered = jax.jit(step).lower(_packed(example, self.dtype))
+            return lowered.compile(compat.QUICK_COMPILATION)
+
+
+@functools.lru_cache(maxsize=32)
+def step_for(poles: tuple[bool, ...], dtype: np.dtype) -> CompiledStep:
+    return CompiledStep(np.array(poles), dtype)
+
+
+def _with_request(state: ascent.State, options: SolverOptions) -> tuple[Numeric, ...]:
+    exact = ascent.needs_hessian(state, options)
+    return state.status, state.model.value, state.step.target, exact, state
 
 
 def _packed(tree: object, dtype: np.dtype) -> Numeric:

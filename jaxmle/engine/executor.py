@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxmle.engine import kernels
-from jaxmle.engine.compiled_step import Step
 from jaxmle.engine.kernels import Ascents, Kernel
 from jaxmle.engine.progress import Progress
 from jaxmle.model.likelihood import Likelihood
@@ -68,11 +67,8 @@ class Executor(abc.ABC):
         """For each row of `x`, the `Cause` of a failed check of the model's, or zero."""
         return self.run(kernels.failed_check, fits, x)[:, 0].astype(np.int32)
 
-    def ascend_on_host(
-        self, fits: np.ndarray, ascents: Ascents, kernel: Kernel, step: Step | None = None
-    ) -> np.ndarray:
-        """NumPy takes the steps, unless there is a `step`. `kernel` only evaluates the model."""
-        step = step or functools.partial(ascent.step, poles=self.poles)
+    def ascend_on_host(self, fits: np.ndarray, ascents: Ascents, kernel: Kernel) -> np.ndarray:
+        """NumPy takes the steps. `kernel` only evaluates the model."""
         rows = np.empty((len(fits), row_length(self.size)), self.dtype)
         width = max(HOST_ELEMENTS // self.size**2, 1)
         for first in range(0, len(fits), width):
@@ -81,7 +77,7 @@ class Executor(abc.ABC):
             options = SolverOptions(*table)
             with np.errstate(all="ignore"):
                 state = ascent.init(x0, Bounds(lower, upper), options)
-                self._take_steps(fits[some], state, options, kernel, step, rows[some])
+                self._take_steps(fits[some], state, options, kernel, rows[some])
         return rows
 
     def _take_steps(
@@ -90,7 +86,6 @@ class Executor(abc.ABC):
         state: ascent.State,
         options: SolverOptions,
         kernel: Kernel,
-        step: Step,
         rows: np.ndarray,
     ) -> None:
         live = np.arange(len(fits))
@@ -100,7 +95,7 @@ class Executor(abc.ABC):
             exact = ascent.needs_hessian(state, options)
             value, score, curvature = self._expand(fits[live], state.step.target.T, exact, basis)
             trial = QuadraticModel(value, score.T.copy(), curvature.transpose(1, 2, 0).copy())
-            state = step(state, trial, options)
+            state = ascent.step(state, trial, options, self.poles)
             running = state.status == ascent.RUNNING
             self.progress.step(int(np.count_nonzero(~running)), state.model.value[0])
             if running.all():

@@ -1,16 +1,16 @@
 """The executor of plain calls: it chooses between steps on the host and a fused loop."""
 
 import functools
-import os
 from collections.abc import Callable
 
 import numpy as np
 
 from jaxmle.engine import compile as policy
-from jaxmle.engine import compiled_step, evaluate, kernels, large_fit, precision
-from jaxmle.engine.blocks import CORES, Blocks, as_slice, padded
-from jaxmle.engine.executor import Executor, shared_rows
-from jaxmle.engine.kernels import BLOCKS_PER_CALL, Ascents, Haste, Inputs, Kernel
+from jaxmle.engine import compiled_step, evaluate, fused, kernels, large_fit, precision
+from jaxmle.engine.blocks import CORES, Blocks, padded
+from jaxmle.engine.executor import Executor
+from jaxmle.engine.fused import FEW
+from jaxmle.engine.kernels import Ascents, Inputs, Kernel
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import SILENT, Progress
 from jaxmle.ir.analysis import MOST_JETS
@@ -21,34 +21,20 @@ from jaxmle.objective import verification
 from jaxmle.objective.objective import SHARE
 from jaxmle.objective.plan import INVALID, Plan
 from jaxmle.solver.arrays import Numeric, take
-from jaxmle.solver.ascent import DEFERRED, RUNNING
 from jaxmle.solver.records import QuadraticModel, SolverOptions
-from jaxmle.solver.solution import (
-    CAUSE,
-    LOGLIK,
-    STATUS,
-    STEPS,
-    WORST_OK,
-    Solution,
-    from_rows,
-    row_length,
-)
+from jaxmle.solver.solution import CAUSE, LOGLIK, STATUS, STEPS, WORST_OK, from_rows
 from jaxmle.solver.status import Cause, Status
 from jaxmle.solver.tolerances import SAME_HEIGHT, STEPS_PER_ASCENT, noise
 
 QUICK_STEPS = 64  # for the first ascent in a batch; most fits need under ten
 USUAL_STEPS = 8  # for estimates of time
-FEW = 8  # lanes of one set of data, which run one after another and not as a block
 NARROW = 16  # lanes of a block of doubtful fits, or of a block whose steps the host takes
-GPU_WIDTHS = (2**8, 2**14)  # beside the widest; each takes a compilation of its own
 FEW_VALUES = 256  # lanes of a block that needs no derivatives, unless there are very many
 # A fused loop cannot be interrupted, so it gets only the steps that it can take in this time. If
 # those are very few, the model is so slow that fusing gains nothing.
 FUSED_SECONDS, FEWEST_FUSED_STEPS = 1.0, 32
 THREAD_SECONDS = 1e-3  # less work than this is not worth waking a thread for
 EXAMINING = kernels.expand_along, kernels.grouped_values  # what a doubtful fit of a batch calls
-MOST_POLLS = 1000
-_give_way = getattr(os, "sched_yield", lambda: None)  # in case the fit waits for this core
 
 
 class HostExecutor(Executor):
@@ -247,73 +233,33 @@ class HostExecutor(Executor):
         lanes = width // len(self.blocks.devices or [None]) or 1
         steps = FUSED_SECONDS // (lanes * self.executables.seconds(plan.jets) + 1e-9)
         if not width or (steps < FEWEST_FUSED_STEPS and self.blocks.on_cpu):
-            step = self._compiled_step() if len(fits) == 1 else None
-            rows = self.ascend_on_host(fits, ascents, kernels.expand, step)
+            if step := self._compiled_step() if len(fits) == 1 else None:
+                expand = functools.partial(self._normalised, kernels.expand, fits)
+                rows = step.ascend(ascents, expand, self.progress)
+            else:
+                rows = self.ascend_on_host(fits, ascents, kernels.expand)
             # With a cold cache, a step on NumPy takes twice its usual time.
             seconds = (0.5 if step else 2) * policy.STEP_SECONDS * (rows[:, STEPS].max() + 1)
             self.executables.host_seconds[self._fused_width(len(fits))] += seconds
             return rows
         self.executables.fused_widths.add(width)
-        if steps >= STEPS_PER_ASCENT or not self.blocks.on_cpu:
-            return self._fused(fits, ascents, plan, width)
-        rows = self._fused(fits, ascents.limited(steps), plan, width)
+        known = self._prepared(plan) if large_fit.thinning_of(plan) > 1 else {}
+        is_limited = steps < STEPS_PER_ASCENT and self.blocks.on_cpu
+        limited = ascents.limited(steps) if is_limited else ascents
+        rows = fused.ascend_in_blocks(self.blocks, fits, limited, width, known, self.progress)
+        if not is_limited:
+            return rows
         cut_off = (rows[:, STATUS] == Status.MAX_STEPS.value) & (ascents.options[:, 0] > steps)
         if len(again := np.flatnonzero(cut_off)):
             rows[again] = self.ascend_on_host(fits[again], take(ascents, again), kernels.expand)
         return rows
 
-    def _compiled_step(self) -> compiled_step.Step | None:
+    def _compiled_step(self) -> compiled_step.CompiledStep | None:
         """A small model would not repay it, and a very slow one has no use for it."""
         is_quick = self.executables.seconds(jets=True) < policy.SLOW_SECONDS
         suits = self.executables.is_heavy and is_quick and self.size <= MOST_JETS
         poles = (False,) * self.size if self.poles is None else tuple(self.poles.tolist())
         return compiled_step.step_for(poles, self.dtype) if suits and self.blocks.on_cpu else None
-
-    def _fused(self, fits: np.ndarray, ascents: Ascents, plan: Plan, width: int) -> np.ndarray:
-        """Blocks do not wait for their slowest lanes. Those are run again, together."""
-        is_bundled = self.blocks.on_cpu and not self.blocks.devices
-        is_bundled &= kernels.takes_lanewise_steps(self.size, width)
-        kernel, blocks = (
-            (kernels.ascend_blocks, BLOCKS_PER_CALL) if is_bundled else (kernels.ascend, 1)
-        )
-        program = self.executables.kernel(kernel, plan, self.problem.per_fit, blocks * width)
-        is_brief = width == 1 and self.executables.seconds(plan.jets) < policy.STEP_SECONDS / 100
-        known = self._prepared(plan) if large_fit.thinning_of(plan) > 1 else {}
-        is_brief &= not known
-        if is_brief and self.problem.fits is None and self.executables.verified:
-            self.executables.small_loop = program
-        rows = np.empty((len(fits), row_length(self.size)), self.dtype)
-
-        narrowest = width if self.blocks.on_cpu else self._fused_width(1)
-
-        def run(lanes: np.ndarray, haste: Haste) -> None:
-            haste = haste if len(lanes) > narrowest else Haste.NONE
-
-            def work(some: slice) -> None:
-                place = as_slice(lanes[some])
-                block = Ascents(*[part[place] for part in ascents]).rows(haste)
-                if (count := len(block)) < blocks * width:
-                    block = padded(block, blocks * width, self.dtype)
-                    # A start of NaN ends a spare lane at once.
-                    block[count:, 0], block[count:, -1] = np.nan, Haste.SPARE
-                inputs = self.blocks.inputs(fits[place], len(block))
-                found = program(inputs, known, self.blocks.spread(block))
-                rows[place] = _fetched(found, is_brief)[:count]
-                self.progress.block(count)
-
-            share = width * min(-(-len(lanes) // (width * CORES)), blocks) or width
-            self.blocks.run(work, len(lanes), share, threaded=not is_brief or len(lanes) > FEW)
-            if haste and width > 1:
-                # Those that are merely slow go apart from those that need many dampings.
-                statuses = rows[as_slice(lanes), STATUS]
-                for slow in (lanes[statuses == RUNNING], lanes[statuses == DEFERRED]):
-                    if self.blocks.on_cpu or (narrower := self._fused_width(len(slow))) >= width:
-                        run(slow, Haste.STRAGGLERS)
-                    elif len(slow):
-                        rows[slow] = self._fused(fits[slow], take(ascents, slow), plan, narrower)
-
-        run(np.arange(len(fits)), Haste.DAMPINGS)
-        return rows
 
     def _fused_width(self, count: int) -> int:
         if self.problem.fits is None and (count <= FEW or self.blocks.devices):
@@ -323,9 +269,7 @@ class HostExecutor(Executor):
             is_lanewise = kernels.takes_lanewise_steps(self.size, width)
             on_cpu = kernels.FEWEST_LANEWISE_LANES if is_lanewise else NARROW
             return min(width, on_cpu if self.blocks.on_cpu else NARROW**2)
-        if not self.blocks.on_cpu:
-            width = min([width, *(some for some in GPU_WIDTHS if some >= count)])
-        return width * len(self.blocks.devices or [None])
+        return fused.width_for(self.blocks, count, width * len(self.blocks.devices or [None]))
 
     def _plan_and_width(self, kernel: Kernel, count: int) -> tuple[Plan, int]:
         executables, devices = self.executables, self.blocks.devices
@@ -371,36 +315,5 @@ class HostExecutor(Executor):
         return self.known[key]
 
 
-def ascend_small(problem: Problem, options: SolverOptions) -> Solution | None:
-    """The first ascent of a small single fit whose loop has been fused and verified, or else None.
-
-    It is what a `HostExecutor` would do, less the choices, which take longer than such a fit.
-    """
-    program, settings = problem.executables.small_loop, problem.settings
-    if program is None or settings.devices or problem.likelihood.weighted:
-        return None
-    tail = _request_tail(options, settings.dtype)
-    request = np.concatenate([problem.start, problem.lower, problem.upper, tail], dtype=tail.dtype)
-    with precision.scope(settings.dtype):
-        return from_rows(
-            _fetched(program(problem.inputs, {}, request[None]), True)[0], len(problem.lower)
-        )
-
-
-@functools.lru_cache(maxsize=16)
-def _request_tail(options: SolverOptions, dtype: np.dtype) -> np.ndarray:
-    none = np.zeros((1, 0), dtype)
-    return Ascents(none, none, none, *shared_rows(options, dtype)).rows()[0]
-
-
 def _prepare(plan: Plan, inputs: Inputs) -> Values:
     return {k: v for k, v in plan.prepare(inputs).items() if k not in plan.program.inputs}
-
-
-def _fetched(result: Numeric, is_brief: bool) -> np.ndarray:
-    # Sleeping until a small fit is done takes longer than the fit.
-    for _ in range(MOST_POLLS if is_brief else 0):
-        if result.is_ready():
-            break
-        _give_way()
-    return np.asarray(result)

@@ -29,8 +29,8 @@ PerFit = tuple[bool, ...]  # which inputs have a leading axis of fits
 
 GROUP = 16  # points in one request of `grouped_values`
 # A block may stop when the share of its lanes that still run is below steps / STRAGGLER_STEPS,
-# up to this share. Running those again, together, costs less than having the block wait.
-STRAGGLER_STEPS, MOST_STRAGGLERS = 200, 1 / 3
+# within these limits. Running those again, together, costs less than having the block wait.
+STRAGGLER_STEPS, STRAGGLER_SHARES = 200, (1 / 10, 1 / 3)
 DEFERRABLE = 32  # one lane in so many may be left for later if it holds up a step
 # LLVM does not vectorise a loop over more than 250 arrays, and soon after that XLA takes minutes
 # to compile it. A lanewise step with more parameters would have that many.
@@ -219,7 +219,7 @@ def ascend(data: Data, requests: Array) -> Array:
         return ascent.step(state, trial, options, likelihood.symmetries.poles, deferrable, compiler)
 
     def unfinished(state: ascent.State) -> Array:
-        share = jnp.clip(state.steps.max().astype(x0.dtype) / STRAGGLER_STEPS, 0, MOST_STRAGGLERS)
+        share = jnp.clip(state.steps.max().astype(x0.dtype) / STRAGGLER_STEPS, *STRAGGLER_SHARES)
         running = jnp.sum(state.status == ascent.RUNNING, dtype=x0.dtype)
         return running > (hurried * share if width > 1 else 0)
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxmle.engine import driver, evaluate, precision, reuse
 from jaxmle.engine.coupling import log_densities
-from jaxmle.engine.host_executor import HostExecutor, ascend_small
+from jaxmle.engine.fused import ascend_small
+from jaxmle.engine.host_executor import HostExecutor
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import SILENT, Progress
 from jaxmle.engine.traced_executor import solve_traced
@@ -76,7 +77,7 @@ class _Covariance:
 def _solve_single(problem: Problem, options: SolverOptions) -> Solution:
     if problem.executables.small_loop and _needs_only_an_ascent(problem):
         end = ascend_small(problem, driver.first_ascent(options))
-        if end is not None and end.status == Status.CONVERGED.value:
+        if end is not None and int(end.status) == Status.CONVERGED:
             even = problem.likelihood.symmetries.even
             if even is None or not (even & (end.x * problem.start < 0)).any():
                 return end

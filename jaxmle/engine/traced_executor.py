@@ -19,7 +19,8 @@ from jaxmle.engine.blocks import padded
 from jaxmle.engine.compile import Executables
 from jaxmle.engine.evaluate import with_objective
 from jaxmle.engine.executor import Executor
-from jaxmle.engine.host_executor import FEW, NARROW, QUICK_STEPS
+from jaxmle.engine.fused import FEW
+from jaxmle.engine.host_executor import NARROW, QUICK_STEPS
 from jaxmle.engine.implicit_diff import implicit_diff
 from jaxmle.engine.kernels import Ascents, Data, Inputs, Kernel, PerFit, input_axes, lane_inputs
 from jaxmle.engine.problem import Problem
