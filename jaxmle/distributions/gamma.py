@@ -37,6 +37,7 @@ from jaxmle.distributions.special import (
 )
 
 SHIFT = 10  # from here up, Stirling's series is right to rounding; a smaller argument is raised
+ALIKE = 1e6  # numbers within this factor are compared by their ratio, which cannot overflow
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _STUDENT = (-1 / 4, 1 / 24, -1 / 20, 17 / 112, -31 / 36, 691 / 88, -5461 / 52)
 
@@ -129,7 +130,7 @@ def poisson_peak(count: Array) -> Array:
     small = count < SHIFT
     low, raised = jnp.where(small, count, 0), jnp.where(small, count + SHIFT, count)
     log_raised, rising = jnp.log(raised), math.prod(low + k for k in range(1, SHIFT + 1))
-    shift = low * jnp.log(pivot_of(low)) - (low + SHIFT) * log_raised + jnp.log(rising) + SHIFT
+    shift = low * jnp.log(pivot_of(count)) - (low + SHIFT) * log_raised + jnp.log(rising) + SHIFT
     rest = 0.5 * log_raised + HALF_LOG_2PI + stirling_series(1 / raised)
     return zero_where(count == 0, jnp.where(small, shift, 0) - rest)
 
@@ -152,21 +153,20 @@ def half_deviance(count: Array, gap: Array, weighted_log: Array) -> Array:
     lambda count, mean, *_: quotient(count, mean) - 1,
     None,
     None,
+    None,
 )
-def _below_peak(count: Array, mean: Array, inverse: Array, gap: Array) -> Array:
-    """Minus `half_deviance`, given 1 / pivot, in the few operations that a Poisson fit can spare.
+def _below_peak(count: Array, mean: Array, inverse: Array, log_pivot: Array, gap: Array) -> Array:
+    """Minus `half_deviance`, in the few operations that a Poisson fit can spare.
 
-    Taking both terms from one rounded ratio lets a short series do.
+    `inverse` is 1 / count, or NaN for a count below 1. Where the two terms nearly cancel, taking
+    both from one rounded ratio lets a short series do.
     """
-    limits, excess = jnp.finfo(mean.dtype), gap * inverse
-    # A ratio that would underflow is raised by a known factor.
-    lost, boost = mean * inverse < limits.tiny, 1 / float(limits.tiny)
-    ratio = jnp.minimum(jnp.where(lost, mean * boost, mean) * inverse, limits.max)
-    log = jnp.log(off_the_pole(count, ratio)) - penalty(lost, math.log(boost))
-    counted = count >= 1
-    far = count * log - jnp.where(counted & (excess < 1) & ~lost, count * (ratio - 1), gap)
+    ratio, excess = mean * inverse, gap * inverse
+    alike = (ratio > 1 / ALIKE) & (ratio < ALIKE)
+    log = jnp.log(jnp.where(alike, ratio, jnp.where((count == 0) | (mean == np.inf), 1, mean)))
+    far = count * (log - jnp.where(alike, ratio - 1, log_pivot)) - jnp.where(alike, 0, gap)
     close = -gap * excess * polynomial(excess, LOG1P_REST[:SHORT])
-    return jnp.where(counted & (jnp.abs(excess) < VERY_NEAR), close, far)
+    return jnp.where(jnp.abs(excess) < VERY_NEAR, close, far)
 
 
 @jax.jit
@@ -176,7 +176,8 @@ def log_poisson(count: Array, mean: Array, gap: Array | None = None) -> Array:
     count = jnp.where(impossible, 0, count)
     gap = lax.stop_gradient(mean - count if gap is None else gap)
     constant = poisson_peak(count) + penalty(impossible, -np.inf)
-    fall = _below_peak(count, mean, 1 / pivot_of(count), gap)
+    inverse = 1 / jnp.where(count >= 1, count, np.nan)
+    fall = _below_peak(count, mean, inverse, jnp.log(pivot_of(count)), gap)
     return fall + (constant + penalty(mean < 0, np.nan))
 
 

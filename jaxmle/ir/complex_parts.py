@@ -72,7 +72,7 @@ def in_real_arithmetic(program: Program) -> Program:
             builder.append(op)  # for whatever needs it whole
             split[output] = applied(rule, inputs, output)
         else:
-            builder.alias(applied(rule, inputs, output).real, output)
+            builder.substitute(op, [applied(rule, inputs, output).real])
     return builder.program
 
 

@@ -6,6 +6,7 @@ its derivatives and their sums over the rows into one loop. JAX supplies the par
 derivatives of each operation; this file applies the chain rule to them.
 """
 
+import dataclasses
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -59,6 +60,57 @@ def propagate(
             else:
                 jets.update(_by_transforms(op, arguments, incoming, active))
     return values, jets
+
+
+def propagate_via(
+    middle: Sequence[int],
+    program: Program,
+    known: Values,
+    seeds: dict[int, Jet],
+    active: Collection[int],
+    wanted: Sequence[int],
+) -> tuple[Values, dict[int, Jet], dict[int, Jet]]:
+    """`propagate`, where a `middle` variable counts as one parameter for what follows it.
+
+    The last result has the jets of such variables, by their keys as parameters, for `composed`.
+    """
+    values, jets = propagate(program, known, seeds, active, middle)
+    later = [op for op in program.needed(wanted, values) if any(v in active for v in op.outputs)]
+
+    def keeps_rows_apart(variable: int) -> bool:
+        reached = dataclasses.replace(program, ops=later).downstream([variable])
+        return all(
+            is_elementwise(op) and program.shape(op.outputs[0]) == program.shape(variable)
+            for op in later
+            if not reached.isdisjoint(op.inputs)
+        )
+
+    inner = {}
+    for v in middle:
+        if len(jets.get(v, CONSTANT).first) > 1 and keeps_rows_apart(v):
+            key = analysis.MOST_JETS + v
+            inner[key], jets[v] = jets[v], Jet({key: lax.full_like(values[v], 1)}, {})
+    return *propagate(program, values, jets, active, wanted), inner
+
+
+def composed(outer: Jet, inner: dict[int, Jet]) -> tuple[Jet, Second]:
+    """The chain rule, where some keys of `outer` stand for variables with the `inner` jets.
+
+    The part of the second derivatives that comes from those variables' own is returned apart.
+    """
+
+    def slopes(factor: Numeric, key: int) -> First:
+        return scaled(factor, inner[key].first) if key in inner else {key: factor}
+
+    def products(factor: Numeric, i: int, j: int) -> Second:
+        if i not in inner:  # nor is j, which is no larger
+            return {(i, j): factor}
+        return (square if i == j else cross)(slopes(factor, j), inner[i].first)
+
+    first = added(slopes(factor, key) for key, factor in outer.first.items())
+    second = added(products(factor, *pair) for pair, factor in outer.second.items())
+    own = added(scaled(outer.first[key], inner[key].second) for key in inner if key in outer.first)
+    return Jet(first, second), own
 
 
 def scaled[Key: Hashable](factor: Numeric, parts: dict[Key, Numeric]) -> dict[Key, Numeric]:

@@ -1,6 +1,5 @@
 """Write library calls in simpler operations, so that their short axes can be written out."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Collection
 
@@ -12,7 +11,7 @@ from jax import Array, lax
 from jaxmle.ir import compat, scans, special_functions
 from jaxmle.ir.elementwise import on_shape
 from jaxmle.ir.operations import has_repeatable_results
-from jaxmle.ir.program import Builder, Op, Program, Replacement, can_be_opened
+from jaxmle.ir.program import Builder, Op, Program, Replacement, can_be_opened, rebuilt
 from jaxmle.ir.scans import MANY_ROWS
 from jaxmle.ir.segments import MOST_SEGMENTS
 from jaxmle.ir.unroll import LONGEST
@@ -23,23 +22,17 @@ LONG_RUN = 10_000  # rows; shorter ones are not cut into blocks
 def lowered(program: Program, sources: Collection[int]) -> Program:
     """The same variables, from operations that act on each row alone wherever that is possible."""
     moving = program.downstream(sources)
-    builder = Builder(extending=dataclasses.replace(program, ops=[], producers={}))
-
-    for op in program.ops:
-        _lower(builder, op, moves=not moving.isdisjoint(op.inputs))
-    return builder.program
+    return rebuilt(program, lambda into, op: _lower(into, op, not moving.isdisjoint(op.inputs)))
 
 
-def _lower(builder: Builder, op: Op, moves: bool) -> None:
+def _lower(builder: Builder, op: Op, moves: bool) -> list[int]:
     ops, first = builder.program.ops, len(builder.program.ops)
-    if results := _opened(builder, op, moves):
-        opened, ops[first:] = ops[first:], []
-        for inner in opened:
-            _lower(builder, inner, moves)
-    elif not (results := _simpler(builder, op, moves)):
-        return builder.append(op)
-    for result, output in zip(results, op.outputs, strict=True):
-        builder.alias(result, output)
+    if not (results := _opened(builder, op, moves)):
+        return _simpler(builder, op, moves)
+    opened, ops[first:] = ops[first:], []
+    for inner in opened:
+        builder.substitute(inner, _lower(builder, inner, moves))
+    return results
 
 
 def _opened(builder: Builder, op: Op, moves: bool) -> list[int]:

@@ -148,9 +148,12 @@ class Builder:
         self.program.ops.append(op)
         self.program.producers.update(dict.fromkeys(op.outputs, op))
 
-    def alias(self, result: int, variable: int) -> None:
-        """Let a variable that others use stand for a new result."""
-        self.append(Op(jax.lax.copy_p, {}, (result,), (variable,), False))
+    def substitute(self, op: Op, results: Sequence[int]) -> None:
+        """Let the outputs of `op` stand for new results. If there are none, append `op` itself."""
+        if not results:
+            return self.append(op)
+        for result, output in zip(results, op.outputs, strict=True):
+            self.append(Op(jax.lax.copy_p, {}, (result,), (output,), False))
 
     def apply(
         self, function: Callable[..., Any], inputs: Sequence[int], cached: bool = False
@@ -206,6 +209,14 @@ class Builder:
             return [result]
         self.append(op)
         return op.outputs
+
+
+def rebuilt(program: Program, instead: Callable[[Builder, Op], Sequence[int]]) -> Program:
+    """The same variables, with each operation replaced by what `instead` appends, if anything."""
+    builder = Builder(extending=dataclasses.replace(program, ops=[], producers={}))
+    for op in program.ops:
+        builder.substitute(op, instead(builder, op))
+    return builder.program
 
 
 def can_be_opened(body: core.ClosedJaxpr) -> bool:

@@ -1,6 +1,5 @@
 """Rewrite a `scan`: a short one is written out, a map vectorised, and a long one nested."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from jaxmle.ir.operations import LINEAR, is_elementwise, uses
-from jaxmle.ir.program import Builder, Op, Program, can_be_opened, type_of
+from jaxmle.ir.program import Builder, Op, Program, can_be_opened, rebuilt, type_of
 from jaxmle.ir.unroll import LONGEST
 
 MOST_REPEATED = 50  # operations in the body of a scan that is written out
@@ -99,17 +98,11 @@ def in_chunks(program: Program, for_jets: bool) -> Program:
     def is_long(op: Op) -> bool:
         return op.name == "scan" and op.params["length"] >= 4 * chunk(op) and not op.has_effects
 
-    if not any(map(is_long, program.ops)):
-        return program
-    builder = Builder(extending=dataclasses.replace(program, ops=[], producers={}))
-    for op in program.ops:
-        if is_long(op):
-            results = builder.apply(functools.partial(_nested, program, op, chunk(op)), op.inputs)
-            for result, output in zip(results, op.outputs, strict=True):
-                builder.alias(result, output)
-        else:
-            builder.append(op)
-    return builder.program
+    def nested(builder: Builder, op: Op) -> list[int]:
+        function = functools.partial(_nested, program, op, chunk(op))
+        return builder.apply(function, op.inputs) if is_long(op) else []
+
+    return rebuilt(program, nested) if any(map(is_long, program.ops)) else program
 
 
 def _nested(program: Program, op: Op, most: int, *arguments: Array) -> list[Array]:

@@ -10,7 +10,7 @@ import functools
 import jax.numpy as jnp
 
 from jaxmle.ir import convolution
-from jaxmle.ir.program import Builder, Op, Program, Replacement
+from jaxmle.ir.program import Builder, Op, Program, Replacement, rebuilt
 
 
 def is_offered(op: Op) -> bool:
@@ -24,14 +24,12 @@ def with_shortcuts(program: Program) -> Program | None:
     found = {v: shortcut for v, op in program.replaced.items() if (shortcut := _shortcut(op))}
     if not found:
         return None
+
+    def cheaper(builder: Builder, op: Op) -> list[int]:
+        return builder.apply(*found[op.outputs[0]]) if found.keys() & op.outputs else []
+
     others = {v: op for v, op in program.replaced.items() if v not in found}
-    builder = Builder(extending=dataclasses.replace(program, ops=[], producers={}, replaced=others))
-    for op in program.ops:
-        if op.outputs and op.outputs[0] in found:
-            builder.alias(builder.apply(*found[op.outputs[0]])[0], op.outputs[0])
-        else:
-            builder.append(op)
-    return builder.program
+    return rebuilt(dataclasses.replace(program, replaced=others), cheaper)
 
 
 def _shortcut(op: Op) -> Replacement | None:

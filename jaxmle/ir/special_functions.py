@@ -24,8 +24,6 @@ FUNCTIONS: dict[Callable[..., object], int] = {
     special.dawsn: 1,
     special.expi: 1,
     special.fresnel: 1,
-    special.owens_t: 2,
-    special.poch: 2,
     special.sici: 1,
     special.wofz: 1,
     special.zeta: 2,

@@ -206,13 +206,18 @@ class Objective:
         plan, size = self.plan, self.likelihood.layout.size
         terms = [t._replace(information=()) if exact is True else t for t in part.columns]
         wanted = [v for term in terms for v in term.summed_variables()]
+        # The choice between the two curvatures is then made once, not for each pair of parameters.
+        means = [v for term in terms for _, v in term.information]
 
         def summands() -> map_reduce.Groups:
-            values, found = jets.propagate(plan.program, known, seeds, plan.active, wanted)
+            values, found, inner = jets.propagate_via(
+                means, plan.program, known, seeds, plan.active, wanted
+            )
             # Terms of one shape are summed in one loop, so what they share is computed once.
             alike = collections.defaultdict(list)
             for term in terms:
-                alike[plan.program.shape(term.rows)].append(_rows(part, term, values, found, exact))
+                rows = _rows(part, term, values, found, inner, exact)
+                alike[plan.program.shape(term.rows)].append(rows)
             return [collections.OrderedDict(jets.added(rows)) for rows in alike.values()]
 
         if plan.on_cpu:
@@ -246,9 +251,14 @@ def _add[Tree](a: Tree, b: Tree) -> Tree:
 
 
 def _rows(
-    part: Part[Term], term: Term, values: Values, found: dict[int, jets.Jet], exact: Array | bool
+    part: Part[Term],
+    term: Term,
+    values: Values,
+    found: dict[int, jets.Jet],
+    inner: dict[int, jets.Jet],
+    exact: Array | bool,
 ) -> dict[Hashable, Array]:
-    """One term's value, score and curvature, for each row."""
+    """One term's value, score and curvature, for each row. `inner` is from `propagate_via`."""
     rows = jnp.asarray(values[term.rows])
     first, second = found.get(term.rows, jets.CONSTANT)
     if term.information:
@@ -261,7 +271,10 @@ def _rows(
             key: jnp.where(exact, second.get(key, 0), expected.get(key, 0))
             for key in second | expected
         }
-    summands = {"value": rows} | first | jets.negated(second)
+    (first, second), bends = jets.composed(jets.Jet(first, second), inner)
+    if term.information:
+        bends = {key: jnp.where(exact, bend, 0) for key, bend in bends.items()}
+    summands = {"value": rows} | first | jets.negated(jets.added([second, bends]))
     arrays = counted(
         part, term, values, [jnp.broadcast_to(a, rows.shape) for a in summands.values()]
     )

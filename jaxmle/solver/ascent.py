@@ -307,7 +307,7 @@ def _test_convergence(
     negligible = pending.gain <= eps**0.7 * best_gain + resolution**2
     accelerating = (ratio > 0.75) & (state.radius > before.radius)
     # Where the curvature is singular to rounding, it is rounding that limits each step.
-    singular = ~pending.newton & (inflation > 1e-3 / eps)
+    singular = ~pending.newton & (inflation > tolerances.singular_inflation(variance))
     idle_steps = xp.where(negligible | singular, before.idle_steps + (singular | ~accelerating), 0)
     gain = xp.where(accepted, state.model.value - before.model.value, 0)
     # The cap lets it forget the large gains of the first steps within MEMORY steps.

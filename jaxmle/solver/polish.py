@@ -160,7 +160,7 @@ def _iterate(
         variance = np.sum(_basis(unit[live], new) ** 2, axis=2)
         running_away = tolerances.is_running_away(x, some.x0, variance).any(axis=1)
         if number == 0:
-            unresolved = new.lengths.max(axis=1) ** 2 > 1e-3 / tolerances.epsilon(unit)
+            unresolved = new.lengths.max(axis=1) ** 2 > tolerances.singular_inflation(unit)
         running_away &= new.decrement**2 < tolerances.SLOW_GAIN
         running_away &= ~unresolved[live] | (number >= REFINING_STEPS)
         arrived = accept & ((settled & (new.decrement <= floor[live])) | running_away)

@@ -68,6 +68,11 @@ def most_inflation(like: Numeric) -> float:
     return epsilon(like) ** -0.5
 
 
+def singular_inflation(like: Numeric) -> float:
+    """Beyond this, rounding has left a variance fewer than three digits."""
+    return 1e-3 / epsilon(like)
+
+
 def is_level(score: Numeric, curvatures: Numeric) -> Numeric:
     """Whether each coordinate, moving alone, is within a `small_decrement` of stationary."""
     return score * score <= epsilon(score) ** 0.5 * abs(curvatures)

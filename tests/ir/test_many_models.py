@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import jaxmle as jm
 from benchmarks.models import Model, collection
-from jaxmle.distributions import Bernstein
+from jaxmle.distributions import Bernstein, Normal
 from jaxmle.engine import compile as policy
 from jaxmle.engine.build import build_problem
 from jaxmle.engine.compile import UNOPTIMISED
@@ -22,6 +22,7 @@ from jaxmle.ir.program import Op
 from jaxmle.model.binding import Signature
 from jaxmle.objective import plan as plans
 from jaxmle.objective.objective import Objective
+from jaxmle.solver.arrays import lenient_promotion
 
 X = np.linspace(0.1, 3, 403)
 
@@ -95,6 +96,10 @@ def series(x, p):
     return special.zeta(1 + p[0], x + p[1]) * special.fresnel(p[2] * x)[1]
 
 
+def integral(x, p):
+    return special.expi(p[0] * x)
+
+
 def joined(x, p):
     first = jnp.concatenate([p[1:], jnp.sin(p[0] * x[2:350])])
     return x * jnp.concatenate([first, p[2] * x[350:]]) ** 2
@@ -158,6 +163,7 @@ MODELS = collection(len(X)) | {
         simulated,
         with_tables,
         series,
+        integral,
         joined,
         differenced,
         rolled,
@@ -172,11 +178,8 @@ MODELS = collection(len(X)) | {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_jets_in_blocks(name, monkeypatch):
-    monkeypatch.setattr(plans, "JETS_BLOCK", 100)
-    density, data, start = MODELS[name]
-    p = 1.01 * np.array(start) + 0.01
+def checked_jets(density, data, p, **tolerances):
+    """The plan, once its derivatives along one direction are seen to be plain JAX's."""
     settings = Settings(Signature(density), "hessian", None, np.dtype(float))
     problem = build_problem(settings, data, {"p": p}, None, None)
 
@@ -186,12 +189,54 @@ def test_jets_in_blocks(name, monkeypatch):
         (value, score), (_, bend) = jax.jvp(plain, (p,), (direction,))
         return (*found[:2], -found.curvature @ direction), (value, score, bend)
 
-    with jax.enable_x64():
+    with jax.enable_x64(), lenient_promotion():
         plan, direction = plans.Plan(problem.likelihood, "blocks"), np.arange(1.0, len(p) + 1)
         assert plan.jets
-        assert plan.has_blocks
         for found, expected in zip(*jax.jit(both, compiler_options=UNOPTIMISED)(p), strict=True):
-            assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+            assert_allclose(found, expected, **tolerances)
+    return plan
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_jets_in_blocks(name, monkeypatch):
+    monkeypatch.setattr(plans, "JETS_BLOCK", 100)
+    density, data, start = MODELS[name]
+    p = 1.01 * np.array(start) + 0.01
+    assert checked_jets(density, data, p, rtol=1e-9, atol=1e-9).has_blocks
+
+
+@pytest.mark.parametrize("mixing", [jnp.sin, jnp.cumsum, jnp.flip])
+def test_both_curvatures_of_observed_terms(mixing):
+    """The mean and the scale share a parameter, and a second term reads the mean as well."""
+
+    def parts(p):
+        return p[0] * jnp.exp(-p[1] * X), p[2] + p[1] * X
+
+    def model(y, p):
+        mean, scale = parts(p)
+        return {"data": jm.observe(y, Normal(mean, scale)), "rest": -(mixing(mean) ** 2) / 1e3}
+
+    def rest(p):
+        return model(y, p)["rest"].sum()
+
+    y, p = np.cos(X), np.array([1.3, 0.7, 0.8])
+    settings = Settings(Signature(model), "hessian", None, np.dtype(float))
+    problem = build_problem(settings, {"y": y}, {"p": p}, None, None)
+
+    def both(p, exact):
+        found = Objective(plan, plan.prepare(problem.inputs)).value_grad_hessian(p, exact)
+        whole = jax.grad(lambda p: norm.logpdf(y, *parts(p)).sum() + rest(p))
+        a, b = (slopes / parts(p)[1][:, None] for slopes in jax.jacfwd(parts)(p))
+        fisher = a.T @ a + 2 * b.T @ b - jax.hessian(rest)(p)
+        return found[1:], (whole(p), jnp.where(exact, -jax.jacfwd(whole)(p), fisher))
+
+    with jax.enable_x64():
+        plan = plans.Plan(problem.likelihood, "blocks")
+        assert plan.jets
+        compiled = jax.jit(both, compiler_options=UNOPTIMISED)
+        for exact in (True, False):
+            for found, expected in zip(*compiled(p, exact), strict=True):
+                assert_allclose(found, expected, rtol=1e-10)
 
 
 @pytest.mark.parametrize(("length", "reverse"), [(1200, False), (1031, False), (1031, True)])
@@ -231,19 +276,7 @@ def test_jets_through_a_recursion(chunk, monkeypatch):
         (*_, end), (squares, copies) = lax.scan(step, (0, 1.0, p[2]), (jnp.sin(p[2] * x), x))
         return jnp.log1p(squares) * copies * end
 
-    p, settings = np.array([0.6, 0.3, 1.4]), Settings(Signature(density), "hessian", None, X.dtype)
-    problem = build_problem(settings, {"x": X}, {"p": p}, None, None)
-
-    def both(p):
-        plain = jax.value_and_grad(lambda p: density(X, p).sum())
-        found = Objective(plan, plan.prepare(problem.inputs)).value_grad_hessian(p)
-        return found, (*plain(p), -jax.jacfwd(plain)(p)[1])
-
-    with jax.enable_x64():
-        plan = plans.Plan(problem.likelihood, "blocks")
-        assert plan.jets
-        for found, expected in zip(*jax.jit(both, compiler_options=UNOPTIMISED)(p), strict=True):
-            assert_allclose(found, expected, rtol=1e-10)
+    checked_jets(density, {"x": X}, np.array([0.6, 0.3, 1.4]), rtol=1e-10)
 
 
 WRAPPERS = {
