@@ -35,6 +35,10 @@ def harder_models(rows: int) -> dict[str, Model]:
         first, second = jnp.exp(-x[: rows // 2] / p[2]), jnp.exp(-x[rows // 2 :] / p[2])
         return jnp.concatenate([p[0] * first, p[1] * second])
 
+    def normalised(x: Any, p: Any) -> Any:
+        shape = jnp.exp(-x / p[1]) + p[2]
+        return p[0] * rows * shape / shape.sum()
+
     knots, grid = np.linspace(0, 10, 8), np.linspace(-5, 15, 500)
     shape = scipy.stats.norm.pdf(grid, 5)
     curve("knots by `interp`", lambda x, p: jnp.interp(x, knots, p), [*np.sin(knots)], [0] * 8)
@@ -46,6 +50,7 @@ def harder_models(rows: int) -> dict[str, Model]:
     )
     curve("Kepler's equation by `fori_loop`", orbit, [3, 0.3, 0.2], [2, 0.2, 0])
     curve("Voigt by `wofz`", voigt, [100, 5, 0.5, 0.3], [80, 4.8, 0.6, 0.4])
+    curve("a shape over its sum", normalised, [3, 2, 0.2], [2, 1, 0.1])
     curve("two runs by `concatenate`", two_runs, [3, 5, 2], [1, 1, 1])
     curve(
         "a hinge by `relu`",
@@ -91,6 +96,13 @@ def harder_models(rows: int) -> dict[str, Model]:
     def concentrated(x: Any, y: Any, p: Any) -> Any:
         return -rows / 2 * jnp.log(jnp.mean((y - p[0] * jnp.exp(-x / p[1])) ** 2))
 
+    def box_cox(y: Any, p: Any) -> Any:
+        return (p[0] - 1) * jnp.log(y).sum() - rows / 2 * jnp.log(jnp.var((y ** p[0] - 1) / p[0]))
+
+    def by_simulation(x: Any, flat: Any, p: Any) -> Any:
+        data, simulated = (1 + p[0] * jnp.exp(-(((t - p[1]) / p[2]) ** 2) / 2) for t in (x, flat))
+        return jnp.log(data / simulated.mean())
+
     def cox(pairs: Any, p: Any) -> Any:
         return pairs @ p - jnp.log(jnp.cumsum(jnp.exp(pairs @ p)))
 
@@ -108,7 +120,11 @@ def harder_models(rows: int) -> dict[str, Model]:
     by_time = np.argsort(-rng.exponential(np.exp(pairs @ [-0.5, 0.3])))
     hidden = scipy.signal.lfilter([1], [1, -0.8], z) + noise
     decay = {"x": x, "y": 3 * np.exp(-x / 2) + 0.3 * noise}
+    events = {"x": np.where(rng.random(rows) < 0.3, 5 + z / 2, x), "flat": rng.uniform(0, 10, rows)}
     return found | {
+        "a peak normalised by Monte Carlo": Model(by_simulation, events, [2, 4.5, 1]),
+        "Box-Cox": Model(box_cox, {"y": (3 + 0.4 * z) ** 2}, [1]),
+        "`stats.norm`": Model(lambda y, p: norm.logpdf(y, *p), {"y": 1 + 2 * z}, [0, 1]),
         "Kalman filter by `scan`": Model(kalman, {"y": hidden}, [0.5, 0.7, 0.7]),
         "a normal by `linalg.solve`": Model(bivariate, {"pairs": pairs}, [0, 0, 1, 0, 1]),
         "squares by `@`": Model(squares, decay, [1, 1, 1]),

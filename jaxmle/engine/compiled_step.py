@@ -18,7 +18,7 @@ from jaxmle.engine.progress import Progress
 from jaxmle.ir import compat
 from jaxmle.solver import ascent
 from jaxmle.solver.arrays import Numeric, array_module, lenient_promotion
-from jaxmle.solver.records import ASCENT_OPTIONS, Bounds, QuadraticModel, SolverOptions
+from jaxmle.solver.records import ASCENT_OPTIONS, Bounds, QuadraticModel, SolverOptions, as_model
 from jaxmle.solver.solution import to_rows
 
 # Between steps the state stays packed in one vector, which keeps a call cheap. What the host needs
@@ -64,7 +64,7 @@ class CompiledStep:
 
         def step(vector: jax.Array) -> jax.Array:
             answer, table, (*_, state) = unpacked(vector)
-            value, score, curvature = kernels.as_model(answer, self.size)
+            value, score, curvature = as_model(answer, self.size)
             trial = QuadraticModel(value, score.T, curvature.transpose(1, 2, 0))
             options = SolverOptions(*table)
             state = ascent.step(state, trial, options, self.poles)

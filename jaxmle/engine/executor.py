@@ -11,7 +11,7 @@ from jaxmle.engine.kernels import Ascents, Kernel
 from jaxmle.engine.progress import Progress
 from jaxmle.model.likelihood import Likelihood
 from jaxmle.solver import ascent
-from jaxmle.solver.records import ASCENT_OPTIONS, Bounds, QuadraticModel, SolverOptions
+from jaxmle.solver.records import ASCENT_OPTIONS, Bounds, QuadraticModel, SolverOptions, as_model
 from jaxmle.solver.solution import Solution, from_rows, row_length, to_rows
 
 HOST_ELEMENTS = 2**16  # of the Hessians of the lanes that take a step together: a CPU's cache
@@ -110,7 +110,7 @@ class Executor(abc.ABC):
         parts = [x, exact[:, None]] + ([] if basis is None else [basis.reshape(len(x), -1)])
         kernel = kernels.expand if basis is None else kernels.expand_along
         answers = self._normalised(kernel, fits, np.concatenate(parts, axis=1, dtype=self.dtype))
-        return kernels.as_model(answers, self.size)
+        return as_model(answers, self.size)
 
     def _normalised(self, kernel: Kernel, fits: np.ndarray, requests: np.ndarray) -> np.ndarray:
         answers = self.run(kernel, fits, requests)

@@ -18,10 +18,10 @@ from jaxmle.ir.derivatives import lower_triangle
 from jaxmle.ir.program import Values
 from jaxmle.model.checks import has_invalid_values
 from jaxmle.objective import verification
-from jaxmle.objective.objective import SHARE
+from jaxmle.objective.objective import FINISHED, SHARE
 from jaxmle.objective.plan import INVALID, Plan
 from jaxmle.solver.arrays import Numeric, take
-from jaxmle.solver.records import QuadraticModel, SolverOptions
+from jaxmle.solver.records import QuadraticModel, SolverOptions, as_model
 from jaxmle.solver.solution import CAUSE, LOGLIK, STATUS, STEPS, WORST_OK, from_rows
 from jaxmle.solver.status import Cause, Status
 from jaxmle.solver.tolerances import SAME_HEIGHT, STEPS_PER_ASCENT, noise
@@ -64,7 +64,7 @@ class HostExecutor(Executor):
         program = self.executables.kernel(kernel, plan, self.problem.per_fit, width)
         known = self._prepared(plan) if kernel is kernels.expand else {}
         if SHARE in known and len(fits) == width == 1:
-            return self._on_all_cores(program, known, requests)
+            return self._on_all_cores(program, known, requests, plan)
         if kernel is kernels.along_pair and self._is_valid:
             known = {INVALID: None}  # which leaves the check out of the program
         answers = np.empty((len(fits), kernels.lengths(kernel, self.size)[1]), self.dtype)
@@ -81,18 +81,23 @@ class HostExecutor(Executor):
         return answers
 
     def _on_all_cores(
-        self, program: Callable[..., Numeric], known: Values, request: np.ndarray
+        self, program: Callable[..., Numeric], known: Values, request: np.ndarray, plan: Plan
     ) -> np.ndarray:
-        """Each thread sums its share of the rows."""
+        """Each thread sums its share of the rows, in one stage after another."""
         threads = CORES if self.thinning == 1 else 1
-        sums = [request] * threads
+        sums = np.empty((threads, kernels.lengths(kernels.expand, self.size)[1]), self.dtype)
+        finished = np.zeros((len(plan.stages), sums.shape[1]), self.dtype)
 
-        def work(some: slice) -> None:
-            share = {SHARE: np.array([some.start, threads, self.thinning], np.int32)}
-            sums[some.start] = np.asarray(program(self.blocks.shared, known | share, request))
+        def work(stage: int, some: slice) -> None:
+            share = np.array([some.start, threads, self.thinning, stage], np.int32)
+            given = known | {SHARE: share, FINISHED: finished}
+            sums[some] = np.asarray(program(self.blocks.shared, given, request))
 
-        self.blocks.run(work, threads, 1)
-        return np.sum(sums, axis=0)
+        inner = [i for i in range(-len(plan.stages), -1) if plan.stages[i].parts[0].block]
+        for stage in [*inner, -1] if threads > 1 else [-1]:
+            self.blocks.run(functools.partial(work, stage), threads, 1)
+            finished[stage] = sums.sum(axis=0)
+        return finished[-1:]
 
     def run_ascents(self, fits: np.ndarray, ascents: Ascents) -> np.ndarray:
         if self.problem.fits is None or self.narrow:
@@ -137,7 +142,7 @@ class HostExecutor(Executor):
         requests[..., self.size : -1] = np.concatenate([basis.mT[:, rows], basis.mT[:, columns]], 2)
         lanes = np.zeros(len(x) * len(rows), int)
         found = self._normalised(kernels.along_pair, lanes, requests.reshape(len(lanes), -1))
-        value, score, hessian = kernels.as_model(found.reshape(len(x), -1)[:, picked], self.size)
+        value, score, hessian = as_model(found.reshape(len(x), -1)[:, picked], self.size)
         return QuadraticModel(value, score, -hessian)
 
     @functools.cached_property
@@ -309,7 +314,7 @@ class HostExecutor(Executor):
         if (key := (plan, self.thinning)) not in self.known:
             arrays = dict(zip(plan.program.inputs, self.blocks.shared, strict=True))
             rows = large_fit.rows_for_blocks(plan, arrays | self.known[plan, 0], self.thinning)
-            whole = {SHARE: np.array([0, 1, self.thinning], np.int32)}
+            whole = {SHARE: np.array([0, 1, self.thinning, -1], np.int32)}
             checked = {INVALID: None} if not plan.kept and self._is_valid else {}
             self.known[key] = self.known[plan, 0] | rows | whole | checked
         return self.known[key]

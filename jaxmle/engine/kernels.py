@@ -150,12 +150,6 @@ def _as_row(model: QuadraticModel) -> Array:
     return jnp.concatenate([part.ravel() for part in model])
 
 
-def as_model(rows: np.ndarray, size: int) -> QuadraticModel:
-    """The answers of `expand` and `expand_along`."""
-    curvature = rows[:, 1 + size :].reshape(len(rows), size, size)
-    return QuadraticModel(rows[:, 0], rows[:, 1 : 1 + size], curvature)
-
-
 class Haste(enum.IntEnum):
     """Which lanes a block may leave unfinished, so that the others need not wait for them."""
 

@@ -23,7 +23,7 @@ SAME_ERRORS = 2.0  # the factor within which the sample must foretell every erro
 def thinning_of(plan: Plan) -> int:
     """One row in so many is sampled; 1 unless the data are large, and on a CPU."""
     size = plan.likelihood.layout.size
-    thinning = max(part.length for part in plan.parts) // max(SAMPLED_ROWS, 200 * size)
+    thinning = max(part.length for part in plan.all_parts) // max(SAMPLED_ROWS, 200 * size)
     return min(thinning, MOST_THINNING) if plan.on_cpu and thinning >= FEWEST_THINNING else 1
 
 
@@ -34,7 +34,7 @@ def rows_for_blocks(plan: Plan, prepared: Values, thinning: int) -> Values:
     to sorted and to periodic data.
     """
     found: Values = {}
-    for part in (part for part in plan.parts if part.block):
+    for part in (part for part in plan.all_parts if part.block):
         if thinning == 1:
             found |= {rows_key(cut): prepared[whole] for cut, (whole, _) in part.cuts.items()}
             continue

@@ -93,6 +93,14 @@ def propagate_via(
     return *propagate(program, values, jets, active, wanted), inner
 
 
+def keys_reaching(
+    program: Program, wanted: Sequence[int], known: Values, jets: dict[int, Jet]
+) -> list[int]:
+    """The parameters on which the `wanted` variables depend, by way of the `known` ones."""
+    read = set(wanted).union(*(op.inputs for op in program.needed(wanted, known)))
+    return sorted({key for v in read for key in jets.get(v, CONSTANT).first})
+
+
 def composed(outer: Jet, inner: dict[int, Jet]) -> tuple[Jet, Second]:
     """The chain rule, where some keys of `outer` stand for variables with the `inner` jets.
 

@@ -69,10 +69,18 @@ class Summation[Term: Summand]:
         self.elements, self.fewest_rows = block_elements, fewest_rows
         cut = [part for term in terms for part in self._parts(term)]
         whole = Part([term for part in cut if not part.block for term in part.terms], {})
-        self.parts = [whole] * bool(whole.terms) + [part for part in cut if part.block]
-        for i, part in enumerate(self.parts if for_jets else []):
-            columns = [column for term in part.terms for column in self._columns(term, part)]
-            self.parts[i] = part._replace(columns=columns)
+        parts = [whole] * bool(whole.terms) + [part for part in cut if part.block]
+        self.parts = list(map(self._with_columns, parts)) if for_jets else parts
+        self.inner: dict[int, list[Part[Term]]] = {}  # by the variable that they add up to
+
+    def add_inner(self, variable: int, term: Term) -> None:
+        """Have a variable summed like a term, before whatever needs it."""
+        parts = self._parts(term)
+        parts = parts if all(part.block for part in parts) else [Part([term], {})]
+        self.inner[variable] = list(map(self._with_columns, parts))
+
+    def _with_columns(self, part: Part[Term]) -> Part[Term]:
+        return part._replace(columns=[c for term in part.terms for c in self._columns(term, part)])
 
     def _parts(self, term: Term) -> list[Part[Term]]:
         """In blocks if it can be, or else in segments if some of those can be."""

@@ -1,6 +1,6 @@
-"""Find the sums over rows inside a number such as `sum(log(f)) - n * log(norm)`."""
+"""Find the sums over rows inside a model: `sum(log(f)) - n * log(norm)`, or `f / sum(f)`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 
 import jax.numpy as jnp
 
@@ -9,7 +9,7 @@ from jaxmle.ir.program import Builder, Op, Program
 from jaxmle.solver.arrays import Numeric
 
 FEWEST_ROWS = 32  # a shorter sum is not worth a loop of its own
-MOST_SUMS = 16
+MOST_SUMS = 16  # with more, their loops would take too long to compile
 
 _ADDING = {"add", "sub", "neg", "copy"}
 _SCALING = {"mul": (0, 1), "div": (0,)}  # the arguments in which each is linear, one at a time
@@ -39,7 +39,7 @@ def summands(builder: Builder, total: int) -> list[int]:
             continue
         moved = [i for i, v in enumerate(op.inputs) if v in holding]
         if op.outputs[0] in long_sums:
-            split = [changed("mul", *op.inputs) if op.name == "dot_general" else op.inputs[0]]
+            split = [_rows_of(builder, op)]
         elif (squares := _squared_norm(program, op)) in long_sums:
             split = parts(squares)
         elif op.name in _ADDING:
@@ -54,6 +54,21 @@ def summands(builder: Builder, total: int) -> list[int]:
         if len(split) <= 2 * MOST_SUMS:
             found[op.outputs[0]] = split
     return parts(total)
+
+
+def inner_sums(
+    builder: Builder, results: Iterable[int], sources: Collection[int]
+) -> dict[int, int]:
+    """The long sums that move with the sources and lead to the results, each with its rows."""
+    program = builder.program
+    moving = {v for v in program.downstream(sources) if program.kind(v) == "f"}
+    ops = [op for op in program.needed(results) if _is_long_sum(program, op)]
+    ops = [op for op in ops if op.outputs[0] in moving]
+    return {op.outputs[0]: _rows_of(builder, op) for op in ops if len(ops) <= MOST_SUMS}
+
+
+def _rows_of(builder: Builder, op: Op) -> int:
+    return builder.apply(jnp.multiply, op.inputs)[0] if op.name == "dot_general" else op.inputs[0]
 
 
 def _is_long_sum(program: Program, op: Op) -> bool:

@@ -16,21 +16,24 @@ from jaxmle.ir.program import Values
 from jaxmle.ir.row_blocks import Part
 from jaxmle.model.terms import Term
 from jaxmle.objective.plan import INVALID, Plan
-from jaxmle.solver.records import QuadraticModel
+from jaxmle.solver.arrays import take
+from jaxmle.solver.records import QuadraticModel, as_model
 
 MOST_UNSUMMED = 4096
 WORKING_ELEMENTS = 2**23  # in one array of derivatives from JAX's own transforms
 OVERLAP = -2  # the key, among the values of a block, of how many rows the previous block also had
-# The key, among prepared values, of (i, n, thinning): sum only the i-th of n shares of the blocks,
-# for one thread. With a thinning above 1, sum only that fraction of them, and scale it up.
-SHARE = -3
+# The key, among prepared values, of (i, n, thinning, stage): sum only the i-th of n shares of the
+# blocks, for one thread. With a thinning above 1, sum only that fraction of them, and scale it up.
+# Several threads must meet after each of a plan's stages that has blocks. So each call sums and
+# returns one stage, counted from the end, and finds rows for earlier ones under the key FINISHED.
+SHARE, FINISHED = -3, -4
 
 Choice = Callable[[Term], bool]
 
 
 def rows_key(cut: int) -> int:
     """The key, among prepared values, of the array that a block's variable is cut from."""
-    return SHARE - 1 - cut
+    return FINISHED - 1 - cut
 
 
 def _every(term: Term) -> bool:
@@ -59,7 +62,7 @@ class Objective:
             part = part._replace(terms=list(part.columns or part.terms))
             return self._summands(part, shared | block, x)[0].sum()
 
-        shared = self.evaluate(x, self.plan.outside_blocks)
+        shared = self.evaluate(x, self.plan.stages[-1].outside_blocks)
         return self._checked(self.total(of_block))
 
     def value_grad_hessian(
@@ -71,12 +74,21 @@ class Objective:
         """
         if not (self.plan.jets if basis is None else self.plan.jets_along_basis):
             return self._by_transforms(x, basis, exact, _every)
-        plan, seeds = self.plan, self._seeds(x.dtype, basis)
-        shared, seeds = jets.propagate(
-            plan.program, self._known(x), seeds, plan.active, plan.outside_blocks
-        )
-        sums = self.total(lambda part, block: self._by_jets(part, shared | block, seeds, exact))
-        return QuadraticModel(self._checked(sums[0]), *sums[1:])
+        plan, known, seeds, models = self.plan, self._known(x), self._seeds(x.dtype, basis), []
+        for number, stage in enumerate(plan.stages, -len(plan.stages)):
+            shared = stage.outside_blocks
+            known, seeds = jets.propagate(plan.program, known, seeds, plan.active, shared)
+            of_block = functools.partial(self._by_jets, known, seeds, exact)
+            sums = (self._over_blocks(part, of_block, number) for part in stage.parts)
+            models.append(model := functools.reduce(_add, sums))
+            if stage.variable is not None:
+                if FINISHED in self.prepared:
+                    model = _add(model, take(as_model(self.prepared[FINISHED], len(x)), number))
+                reached = jets.keys_reaching(plan.program, stage.summed, known, seeds)
+                known[stage.variable], seeds[stage.variable] = model.value, _as_jet(model, reached)
+        if len(models) > 1 and SHARE in self.prepared:
+            model = jax.tree.map(lambda *all: jnp.stack(all)[self.prepared[SHARE][-1]], *models)
+        return model._replace(value=self._checked(model.value))
 
     def expand_along(
         self, x: Array, basis: Array, exact: Array | bool = True, chosen: Choice = _every
@@ -121,14 +133,14 @@ class Objective:
         return functools.reduce(_add, sums)
 
     def _over_blocks[Tree](
-        self, part: Part[Term], function: Callable[[Part[Term], Values], Tree]
+        self, part: Part[Term], function: Callable[[Part[Term], Values], Tree], stage: int = -1
     ) -> Tree:
         share = self.prepared.get(SHARE)
         if not part.block:
             sums = function(part, {})
-            return (
-                sums if share is None else jax.tree.map(lambda a: jnp.where(share[0], 0, a), sums)
-            )
+            if share is None or stage < -1:  # every thread needs the whole of an inner sum
+                return sums
+            return jax.tree.map(lambda a: jnp.where(share[0], 0, a), sums)
 
         @jax.jit
         def one(first: Array) -> Tree:
@@ -152,9 +164,10 @@ class Objective:
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, firsts[0]))
         if share is None:
             return lax.scan(lambda sums, first: (_add(sums, one(first)), None), zeros, firsts)[0]
-        thread, threads, thinning = share.astype(firsts.dtype)
+        thread, threads, thinning, turn = share.astype(firsts.dtype)
         count = part.blocks(thinning)
-        ends = count * thread // threads, count * (thread + 1) // threads
+        wanted = jnp.where((turn == stage) | (threads == 1), count, 0)
+        ends = wanted * thread // threads, wanted * (thread + 1) // threads
         sums = lax.fori_loop(*ends, lambda i, sums: _add(sums, one(i * part.block)), zeros)
         scale = jnp.where(thinning > 1, part.length / (count * part.block), 1)
         return jax.tree.map(lambda a: a * scale.astype(a.dtype), sums)
@@ -201,9 +214,14 @@ class Objective:
         return seeds
 
     def _by_jets(
-        self, part: Part[Term], known: Values, seeds: dict[int, jets.Jet], exact: Array | bool
-    ) -> tuple[Array, Array, Array]:
-        plan, size = self.plan, self.likelihood.layout.size
+        self,
+        shared: Values,
+        seeds: dict[int, jets.Jet],
+        exact: Array | bool,
+        part: Part[Term],
+        block: Values,
+    ) -> QuadraticModel:
+        plan, size, known = self.plan, self.likelihood.layout.size, shared | block
         terms = [t._replace(information=()) if exact is True else t for t in part.columns]
         wanted = [v for term in terms for v in term.summed_variables()]
         # The choice between the two curvatures is then made once, not for each pair of parameters.
@@ -230,7 +248,8 @@ class Objective:
         zero = jnp.zeros_like(sums["value"])
         rows = [[sums.get((max(i, j), min(i, j)), zero) for j in range(size)] for i in range(size)]
         score = [sums.get(i, zero) for i in range(size)]
-        return sums["value"], jnp.stack(score), jnp.stack(list(map(jnp.stack, rows)))
+        curvature = jnp.stack(list(map(jnp.stack, rows)))
+        return QuadraticModel(sums["value"], jnp.stack(score), curvature)
 
 
 def counted(part: Part[Term], term: Term, values: Values, arrays: list[Array]) -> list[Array]:
@@ -248,6 +267,12 @@ def counted(part: Part[Term], term: Term, values: Values, arrays: list[Array]) -
 
 def _add[Tree](a: Tree, b: Tree) -> Tree:
     return jax.tree.map(jnp.add, a, b)
+
+
+def _as_jet(model: QuadraticModel, keys: list[int]) -> jets.Jet:
+    score, hessian = list(model.score), [list(row) for row in -model.curvature]
+    second = {(i, j): hessian[i][j] for i in keys for j in keys if i >= j}
+    return jets.Jet({i: score[i] for i in keys}, second)
 
 
 def _rows(

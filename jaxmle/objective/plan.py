@@ -1,9 +1,10 @@
 """How W and its derivatives are to be computed: by plain JAX, or by a rewritten program."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
@@ -13,7 +14,7 @@ from jaxmle.ir.lowering import lowered
 from jaxmle.ir.operations import NOT_REORDERABLE, uses
 from jaxmle.ir.program import Builder, Program, Values
 from jaxmle.ir.row_blocks import Part, Summation
-from jaxmle.ir.sums import summands
+from jaxmle.ir.sums import inner_sums, summands
 from jaxmle.model.checks import has_invalid_values
 from jaxmle.model.likelihood import Likelihood, differentiated
 from jaxmle.model.terms import Term
@@ -33,6 +34,15 @@ NO_BLOCKS = 2**62
 INVALID = -1  # the key, among prepared values, of NaN for impossible data and 0 otherwise
 
 
+class Stage(NamedTuple):
+    """One sum over rows, with its jets. W is the last; a normalisation might come before it."""
+
+    variable: int | None  # that holds the sum, unless it is W
+    parts: list[Part[Term]]
+    summed: list[int]  # the variables of their columns
+    outside_blocks: list[int]  # what all blocks share, to differentiate once outside their loop
+
+
 class Plan:
     def __init__(self, likelihood: Likelihood, level: Level, on_cpu: bool = True) -> None:
         program, terms, size = likelihood.program, likelihood.terms, likelihood.layout.size
@@ -40,10 +50,10 @@ class Plan:
         self.forward = likelihood.suits_jets or size <= MOST_FORWARD
         self.program = program.as_written() if level == "as written" else program
         self.parts, stored = [Part(list(terms), {})], set[int]()
-        self.jets, self.on_cpu = False, on_cpu
+        self.jets, self.on_cpu, inner = False, on_cpu, {}
         if summation := _summation(likelihood, level, on_cpu):
             self.program, self.parts, stored = summation.program, summation.parts, summation.stored
-            self.jets = summation.for_jets
+            self.jets, inner = summation.for_jets, summation.inner
         # Along a basis no derivative is zero, so jets of many parameters would compile too slowly.
         self.jets_along_basis = self.jets and size <= analysis.MOST_JETS_WHEN_MIXING
         whole = self.program
@@ -54,24 +64,29 @@ class Plan:
         is_opened |= self.program is not whole
         self.is_rewritten = self.jets or self.has_blocks or is_opened or bool(self.program.replaced)
 
-        columns = [column for part in self.parts for column in part.columns]
-        summed = [term for part in self.parts for term in part.terms] + columns
-        self.active = analysis.active_variables(self.program, sources, differentiated(columns))
-        cuts = [v for part in self.parts for v in part.cuts]
+        self.stages = [self._stage(*pair) for pair in [*inner.items(), (None, self.parts)]]
+        self.all_parts = [part for stage in self.stages for part in stage.parts]
+        columns = [column for part in self.all_parts for column in part.columns]
+        summed = [term for part in self.all_parts for term in part.terms] + columns
+        self.active = _active(self.program, sources, inner, columns)
         ops = self.program.needed(v for column in columns for v in column.summed_variables())
         self.reorderable = self.jets and not any(uses(op, NOT_REORDERABLE) for op in ops)
-        # What all blocks share, such as a normalisation, is differentiated once outside their loop.
-        in_blocks = self.program.downstream(cuts)
-        shortest = min(part.block or NO_BLOCKS for part in self.parts)
-        self.outside_blocks = [
-            v for op in ops if cuts for v in op.outputs
-            if v not in in_blocks and self.program.size(v) < shortest
-        ]  # fmt: skip
-        varying = sources + cuts
+        varying = sources + [v for part in self.all_parts for v in part.cuts]
         wanted = [v for term in summed for v in term.summed_variables()]
         kept = {*analysis.worth_keeping(self.program, varying, wanted), *stored}
         # What is computed once for a fit, and not at every step.
         self.kept = sorted(kept - self.program.downstream(varying) - set(program.inputs))
+
+    def _stage(self, variable: int | None, parts: list[Part[Term]]) -> Stage:
+        program, cuts = self.program, [v for part in parts for v in part.cuts]
+        columns = [column for part in parts for column in part.columns]
+        wanted = [v for column in columns for v in column.summed_variables()]
+        in_blocks = program.downstream(cuts)
+        shortest = min(part.block or NO_BLOCKS for part in parts)
+        # Later stages may need what an inner sum has, even if that has no blocks.
+        ops = program.needed(wanted) if cuts or variable is not None else []
+        outside = [v for op in ops for v in op.outputs if v not in in_blocks]
+        return Stage(variable, parts, wanted, [v for v in outside if program.size(v) < shortest])
 
     def prepare(self, inputs: Sequence[Numeric], known: Values | None = None) -> Values:
         """What stays the same throughout one fit. Some of it may be `known` already.
@@ -130,12 +145,27 @@ def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
     program, terms = _opened(
         in_real_arithmetic(lowered(likelihood.program, sources)), likelihood.terms
     )
-    summation = Summation(program, terms, sources, block, 2 * size or 1, for_jets=True)
-    program, columns = summation.program, [c for part in summation.parts for c in part.columns]
-    active = analysis.active_variables(program, sources, differentiated(columns))
+    builder, results = Builder(extending=program), differentiated(terms)
+    inner = inner_sums(builder, results, sources)
+    summation = Summation(builder.program, terms, sources, block, 2 * size or 1, for_jets=True)
+    program = summation.program
+    for variable, rows in inner.items():
+        summation.add_inner(variable, Term(None, rows, 0))
+    stages = [*summation.inner.values(), summation.parts]
+    columns = [column for parts in stages for part in parts for column in part.columns]
+    active = _active(program, sources, summation.inner, columns)
     rows = max(program.size(column.rows) for column in columns)
     suits = likelihood.suits_jets or analysis.suits_jets(program, active, size, rows)
     return summation if suits else None
+
+
+def _active(
+    program: Program, sources: list[int], inner: Collection[int], columns: Sequence[Term]
+) -> set[int]:
+    """The variables that need jets. Those of an `inner` sum come from its own columns."""
+    ops = [op for op in program.ops if not any(v in inner for v in op.outputs)]
+    program = dataclasses.replace(program, ops=ops)
+    return analysis.active_variables(program, [*sources, *inner], differentiated(columns))
 
 
 def _opened(program: Program, terms: Sequence[Term]) -> tuple[Program, list[Term]]:

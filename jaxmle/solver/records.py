@@ -21,6 +21,12 @@ class QuadraticModel(NamedTuple):
     curvature: Numeric
 
 
+def as_model(rows: Numeric, size: int) -> QuadraticModel:
+    """From rows that each hold a value, a score and a flattened curvature."""
+    curvature = rows[:, 1 + size :].reshape(len(rows), size, size)
+    return QuadraticModel(rows[:, 0], rows[:, 1 : 1 + size], curvature)
+
+
 class Bounds(NamedTuple):
     """Equal ends pin a coordinate."""
 

@@ -10,6 +10,7 @@ from scipy.optimize import curve_fit
 
 import jaxmle as jm
 from benchmarks.harder_models import harder_models
+from jaxmle.distributions import Poisson
 from jaxmle.engine import compile as policy
 
 ROWS = 100_003
@@ -46,6 +47,41 @@ def test_compiled_steps_respect_poles_and_bounds():
     assert fit.status is jm.Status.AT_BOUND
     assert_allclose([fit.values["mean"], fit.values["scale"]], [0.5, scale], rtol=1e-9)
     assert_allclose(fit.errors["scale"], scale / np.sqrt(2 * len(y)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("hot", [False, True])
+def test_a_sum_inside_a_sum_inside_a_logarithm(hot, monkeypatch):
+    """Box and Cox's likelihood, with the mean and the variance maximised out."""
+    monkeypatch.setattr(policy, "HOT_SECONDS", -1 if hot else np.inf)
+    y = (3 + 0.4 * np.tile(NOISE, 2)) ** 2
+
+    def box_cox(y, power):
+        return (power - 1) * jnp.log(y).sum() - len(y) / 2 * jnp.log(jnp.var(y**power / power))
+
+    fit = jm.fit(box_cox, {"y": y}, {"power": 1})
+    assert fit._source.executables.verified
+    assert len(fit._source.executables.fastest.stages) == 3
+    shifts = fit.values["power"] + fit.errors["power"] * np.array([-1, 0, 1])
+    heights = np.array([stats.boxcox_llf(power, y) for power in shifts])
+    assert_allclose(heights - fit.loglik, [-0.5, 0, -0.5], atol=1e-3)
+
+
+def test_a_shape_normalised_by_its_sum():
+    """The total is that of the counts, and the rate comes from their mean position."""
+    x = np.linspace(0, 1, 2 * ROWS)
+    n = np.random.default_rng(1).poisson(5 * np.exp(-2 * x))
+
+    def model(n, x, total, rate):
+        shape = jnp.exp(-rate * x)
+        return jm.observe(n, Poisson(total * shape / shape.sum()))
+
+    fit = jm.fit(model, {"n": n, "x": x}, {"total": 3e5, "rate": 1})
+    assert fit._source.executables.verified
+    weights = np.exp(-fit.values["rate"] * x)
+    assert_allclose(fit.values["total"], n.sum(), rtol=1e-9)
+    assert_allclose(np.average(x, weights=weights), np.average(x, weights=n), rtol=1e-9)
+    variances = n.sum(), 1 / (n.sum() * np.cov(x, aweights=weights, ddof=0))
+    assert_allclose(fit.covariance.diagonal(), variances, rtol=4e-6)
 
 
 def test_a_parameter_that_only_one_row_knows():

@@ -42,6 +42,13 @@ def sums(x, p):
     return 2 * (jnp.log(p[2] + x).sum() - spread) - jnp.log(jnp.sum(x ** p[2]))
 
 
+def normalised_by_sums(x, p):
+    """Some of the sums have blocks, and each depends on only some of the parameters."""
+    peak, fall = jnp.exp(-((x - p[0]) ** 2)), jnp.exp(-p[1] * x)
+    area = jnp.trapezoid(jnp.cos(p[2] * x[:50]) / peak.sum(), x[:50])
+    return jnp.log(peak / peak.mean() + p[2] * fall / jnp.sqrt(fall @ fall)) * area
+
+
 def normalised_by_a_loop(x, p):
     return jnp.sin(x * p[0]) / lax.scan(lambda a, _: (jnp.cos(a) + p[1], 0), p[2], length=20)[0]
 
@@ -154,6 +161,7 @@ MODELS = collection(len(X)) | {
         looked_up,
         sums,
         short_scan,
+        normalised_by_sums,
         normalised_by_a_loop,
         interpolated,
         chosen_class,
