@@ -18,6 +18,8 @@ from jaxmle.solver.arrays import Numeric
 MOST_JETS = 24
 MOST_JETS_WHEN_MIXING = 6
 MOST_JETS_WITH_OTHERS = 12  # where some operation is neither elementwise nor linear
+# With so many rows, jets that mix them repay their compilation, and still fit in memory.
+WORTH_MIXING = range(100_000, 1_000_001)
 
 LOOP_GUESS = 200  # iterations of a loop whose length is known only at run time
 
@@ -75,10 +77,9 @@ def suits_jets(program: Program, active: Collection[int], size: int, rows: int) 
     slow = [op for op in others if not scans.is_on_scalars(op)]
     if any(uses(op, ["while"]) for op in slow) or work(program, slow) > work(program, ops) / 2:
         return False
-    mixes_rows = any(
-        program.size(v) >= rows for op in others + mixing for v in op.inputs + op.outputs
-    )
-    most = MOST_JETS_WHEN_MIXING if mixes_rows else MOST_JETS_WITH_OTHERS if others else MOST_JETS
+    most = MOST_JETS_WITH_OTHERS if others else MOST_JETS
+    if any(program.size(v) >= rows for op in others + mixing for v in op.inputs + op.outputs):
+        most = MOST_JETS_WITH_OTHERS if rows in WORTH_MIXING else MOST_JETS_WHEN_MIXING
     return size <= most and all(_has_second_derivative(program, op, active) for op in ops)
 
 

@@ -1,6 +1,7 @@
 """Write library calls in simpler operations, so that their short axes can be written out."""
 
 import functools
+import math
 from collections.abc import Callable, Collection
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmle.ir import compat, scans, special_functions
+from jaxmle.ir import compat, rowwise, scans, special_functions
 from jaxmle.ir.elementwise import on_shape
 from jaxmle.ir.operations import has_repeatable_results
 from jaxmle.ir.program import Builder, Op, Program, Replacement, can_be_opened, rebuilt
@@ -17,6 +18,7 @@ from jaxmle.ir.segments import MOST_SEGMENTS
 from jaxmle.ir.unroll import LONGEST
 
 LONG_RUN = 10_000  # rows; shorter ones are not cut into blocks
+FEW = 4  # sums are each worth a loop to compile, even if they are shorter than that
 
 
 def lowered(program: Program, sources: Collection[int]) -> Program:
@@ -55,6 +57,8 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
         return builder.apply(*repeated)
     if moves and op.name == "reshape" and _joins_runs(program, op):
         return builder.apply(lambda runs: jnp.concatenate(jnp.unstack(runs)), op.inputs)
+    if moves and (sums := _few_long_sums(program, op)):
+        return builder.apply(sums, op.inputs)
     if op.name == "triangular_solve" and _is_small_solve(program, op):
         return builder.apply(functools.partial(_by_inverse, op), op.inputs)
     if op.name == "gather" and _picks_from_each_row(program, op):
@@ -93,6 +97,34 @@ def _joins_runs(program: Program, op: Op) -> bool:
     is_ravel = program.shape(op.outputs[0]) == (program.size(op.inputs[0]),)
     is_plain = is_ravel and len(shape) == 2 and op.params["dimensions"] is None
     return is_plain and shape[0] <= MOST_SEGMENTS and shape[1] >= LONG_RUN
+
+
+def _few_long_sums(program: Program, op: Op) -> Callable[..., Array] | None:
+    """A sum or a product that gives a small array, as one sum for each of its elements."""
+    is_product = op.name == "dot_general" and len(op.params["dimension_numbers"][0][0]) == 1
+    if not is_product and op.name != "reduce_sum":
+        return None
+    kind = program.types[op.outputs[0]]
+    if not kind.shape or kind.dtype.kind != "f" or not 0 < kind.size <= LONGEST:
+        return None
+    # For each axis of the result, that axis of each argument, if it has it.
+    axes = [rowwise.argument_axes(program, op, axis) or [] for axis in range(kind.ndim)]
+    kept = math.prod(n for n, own in zip(kind.shape, axes, strict=True) if own[0] is not None)
+    if program.size(op.inputs[0]) // kept < (MANY_ROWS if kind.size <= FEW else LONG_RUN):
+        return None
+
+    def element(index: tuple[int, ...], *arguments: Array) -> Array:
+        columns = []
+        for i, array in enumerate(arguments):
+            picked = {own[i]: place for own, place in zip(axes, index, strict=True)}
+            columns.append(array[tuple(picked.get(a, slice(None)) for a in range(array.ndim))])
+        return functools.reduce(jnp.multiply, columns).sum(dtype=kind.dtype)
+
+    def whole(*arguments: Array) -> Array:
+        elements = [element(index, *arguments) for index in np.ndindex(kind.shape)]
+        return jnp.stack(elements).reshape(kind.shape)
+
+    return whole
 
 
 def _one_result(op: Op, position: int) -> Callable[..., Array]:

@@ -68,7 +68,7 @@ class Plan:
         self.all_parts = [part for stage in self.stages for part in stage.parts]
         columns = [column for part in self.all_parts for column in part.columns]
         summed = [term for part in self.all_parts for term in part.terms] + columns
-        self.active = _active(self.program, sources, inner, columns)
+        _, self.active = _staged(self.program, sources, inner, columns)
         ops = self.program.needed(v for column in columns for v in column.summed_variables())
         self.reorderable = self.jets and not any(uses(op, NOT_REORDERABLE) for op in ops)
         varying = sources + [v for part in self.all_parts for v in part.cuts]
@@ -148,24 +148,23 @@ def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
     builder, results = Builder(extending=program), differentiated(terms)
     inner = inner_sums(builder, results, sources)
     summation = Summation(builder.program, terms, sources, block, 2 * size or 1, for_jets=True)
-    program = summation.program
     for variable, rows in inner.items():
         summation.add_inner(variable, Term(None, rows, 0))
     stages = [*summation.inner.values(), summation.parts]
     columns = [column for parts in stages for part in parts for column in part.columns]
-    active = _active(program, sources, summation.inner, columns)
+    program, active = _staged(summation.program, sources, summation.inner, columns)
     rows = max(program.size(column.rows) for column in columns)
     suits = likelihood.suits_jets or analysis.suits_jets(program, active, size, rows)
     return summation if suits else None
 
 
-def _active(
+def _staged(
     program: Program, sources: list[int], inner: Collection[int], columns: Sequence[Term]
-) -> set[int]:
-    """The variables that need jets. Those of an `inner` sum come from its own columns."""
+) -> tuple[Program, set[int]]:
+    """Without the `inner` sums, which come from their own columns; and its `active_variables`."""
     ops = [op for op in program.ops if not any(v in inner for v in op.outputs)]
     program = dataclasses.replace(program, ops=ops)
-    return analysis.active_variables(program, [*sources, *inner], differentiated(columns))
+    return program, analysis.active_variables(program, [*sources, *inner], differentiated(columns))
 
 
 def _opened(program: Program, terms: Sequence[Term]) -> tuple[Program, list[Term]]:

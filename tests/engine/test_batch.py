@@ -76,6 +76,24 @@ def test_a_batch_creeps_up_to_a_bound_where_the_derivatives_are_nan():
     assert_allclose(flat(fits.values), np.column_stack([np.zeros(4), x.mean(axis=1)]), atol=1e-6)
 
 
+def test_decays_normalised_by_their_sum(monkeypatch):
+    """Each total is that of the counts, and each rate matches their mean time."""
+    monkeypatch.setattr("jaxmle.engine.compile.HOT_SECONDS", -1)
+    t = np.linspace(0, 5, 40)
+    n = np.random.default_rng(0).poisson(50 * np.exp(-t), (30, 40))
+
+    def model(n, t, total, rate):
+        shape = jnp.exp(-rate * t)
+        return jm.observe(n, jm.distributions.Poisson(total * shape / shape.sum()))
+
+    fits = jm.fit_batch(model, {"n": jm.each(n), "t": t}, {"total": 300, "rate": 0.5})
+    assert fits._source.executables.verified
+    weights = np.exp(-np.outer(fits.values["rate"], t))
+    assert_allclose(fits.values["total"], n.sum(axis=1))
+    assert_allclose(fits.errors["total"], np.sqrt(n.sum(axis=1)), rtol=1e-6)
+    assert_allclose(weights @ t / weights.sum(axis=1), n @ t / n.sum(axis=1))
+
+
 @pytest.mark.parametrize("epoch", [1.7e9, 1.7e12])
 def test_lines_against_unix_time_are_no_runaways(epoch):
     """In seconds and in milliseconds. Most slopes are within their errors of the start."""

@@ -49,6 +49,17 @@ def normalised_by_sums(x, p):
     return jnp.log(peak / peak.mean() + p[2] * fall / jnp.sqrt(fall @ fall)) * area
 
 
+def normalised_columns(x, p):
+    shapes = jnp.exp(-x[:, None] * p)
+    return (shapes / shapes.sum(axis=0)) @ (p * (x @ shapes)) * (shapes.T @ jnp.cos(x)).prod()
+
+
+def two_responses(x, p):
+    """Box and Draper's determinant."""
+    residuals = jnp.stack([jnp.sin(p[0] * x) - p[1], jnp.exp(-p[2] * x)], axis=1)
+    return -jnp.linalg.slogdet(residuals.T @ residuals)[1]
+
+
 def normalised_by_a_loop(x, p):
     return jnp.sin(x * p[0]) / lax.scan(lambda a, _: (jnp.cos(a) + p[1], 0), p[2], length=20)[0]
 
@@ -162,6 +173,8 @@ MODELS = collection(len(X)) | {
         sums,
         short_scan,
         normalised_by_sums,
+        normalised_columns,
+        two_responses,
         normalised_by_a_loop,
         interpolated,
         chosen_class,
@@ -209,8 +222,8 @@ def checked_jets(density, data, p, **tolerances):
 def test_jets_in_blocks(name, monkeypatch):
     monkeypatch.setattr(plans, "JETS_BLOCK", 100)
     density, data, start = MODELS[name]
-    p = 1.01 * np.array(start) + 0.01
-    assert checked_jets(density, data, p, rtol=1e-9, atol=1e-9).has_blocks
+    plan = checked_jets(density, data, 1.01 * np.array(start) + 0.01, rtol=1e-9, atol=1e-9)
+    assert any(part.block for part in plan.all_parts)
 
 
 @pytest.mark.parametrize("mixing", [jnp.sin, jnp.cumsum, jnp.flip])
