@@ -158,8 +158,8 @@ def half_deviance(count: Array, gap: Array, weighted_log: Array) -> Array:
 def _below_peak(count: Array, mean: Array, inverse: Array, log_pivot: Array, gap: Array) -> Array:
     """Minus `half_deviance`, in the few operations that a Poisson fit can spare.
 
-    `inverse` is 1 / count, or NaN for a count below 1. Where the two terms nearly cancel, taking
-    both from one rounded ratio lets a short series do.
+    `inverse` is 1 / count, or infinite for a count below 1. Where the two terms nearly cancel,
+    taking both from one rounded ratio lets a short series do.
     """
     ratio, excess = mean * inverse, gap * inverse
     alike = (ratio > 1 / ALIKE) & (ratio < ALIKE)
@@ -176,7 +176,7 @@ def log_poisson(count: Array, mean: Array, gap: Array | None = None) -> Array:
     count = jnp.where(impossible, 0, count)
     gap = lax.stop_gradient(mean - count if gap is None else gap)
     constant = poisson_peak(count) + penalty(impossible, -np.inf)
-    inverse = 1 / jnp.where(count >= 1, count, np.nan)
+    inverse = 1 / jnp.where(count >= 1, count, 0)
     fall = _below_peak(count, mean, inverse, jnp.log(pivot_of(count)), gap)
     return fall + (constant + penalty(mean < 0, np.nan))
 

@@ -18,7 +18,7 @@ from jaxmle.ir.segments import MOST_SEGMENTS
 from jaxmle.ir.unroll import LONGEST
 
 LONG_RUN = 10_000  # rows; shorter ones are not cut into blocks
-FEW = 4  # sums are each worth a loop to compile, even if they are shorter than that
+FEW_SUMS = 4  # so few are each worth a loop of their own, even if they are shorter than that
 
 
 def lowered(program: Program, sources: Collection[int]) -> Program:
@@ -110,7 +110,7 @@ def _few_long_sums(program: Program, op: Op) -> Callable[..., Array] | None:
     # For each axis of the result, that axis of each argument, if it has it.
     axes = [rowwise.argument_axes(program, op, axis) or [] for axis in range(kind.ndim)]
     kept = math.prod(n for n, own in zip(kind.shape, axes, strict=True) if own[0] is not None)
-    if program.size(op.inputs[0]) // kept < (MANY_ROWS if kind.size <= FEW else LONG_RUN):
+    if program.size(op.inputs[0]) // kept < (MANY_ROWS if kind.size <= FEW_SUMS else LONG_RUN):
         return None
 
     def element(index: tuple[int, ...], *arguments: Array) -> Array:

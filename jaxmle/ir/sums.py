@@ -1,6 +1,6 @@
 """Find the sums over rows inside a model: `sum(log(f)) - n * log(norm)`, or `f / sum(f)`."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 import jax.numpy as jnp
 
@@ -56,14 +56,11 @@ def summands(builder: Builder, total: int) -> list[int]:
     return parts(total)
 
 
-def inner_sums(
-    builder: Builder, results: Iterable[int], sources: Collection[int]
-) -> dict[int, int]:
-    """The long sums that move with the sources and lead to the results, each with its rows."""
+def inner_sums(builder: Builder, active: Collection[int]) -> dict[int, int]:
+    """The long sums among the variables that carry derivatives, each with its rows."""
     program = builder.program
-    moving = {v for v in program.downstream(sources) if program.kind(v) == "f"}
-    ops = [op for op in program.needed(results) if _is_long_sum(program, op)]
-    ops = [op for op in ops if op.outputs[0] in moving]
+    real = {v for v in active if program.kind(v) == "f"}
+    ops = [op for op in program.ops if _is_long_sum(program, op) and op.outputs[0] in real]
     return {op.outputs[0]: _rows_of(builder, op) for op in ops if len(ops) <= MOST_SUMS}
 
 

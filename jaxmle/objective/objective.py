@@ -87,7 +87,7 @@ class Objective:
                 reached = jets.keys_reaching(plan.program, stage.summed, known, seeds)
                 known[stage.variable], seeds[stage.variable] = model.value, _as_jet(model, reached)
         if len(models) > 1 and SHARE in self.prepared:
-            model = jax.tree.map(lambda *all: jnp.stack(all)[self.prepared[SHARE][-1]], *models)
+            model = jax.tree.map(lambda *each: jnp.stack(each)[self.prepared[SHARE][-1]], *models)
         return model._replace(value=self._checked(model.value))
 
     def expand_along(

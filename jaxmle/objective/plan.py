@@ -145,8 +145,8 @@ def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
     program, terms = _opened(
         in_real_arithmetic(lowered(likelihood.program, sources)), likelihood.terms
     )
-    builder, results = Builder(extending=program), differentiated(terms)
-    inner = inner_sums(builder, results, sources)
+    builder = Builder(extending=program)
+    inner = inner_sums(builder, analysis.active_variables(program, sources, differentiated(terms)))
     summation = Summation(builder.program, terms, sources, block, 2 * size or 1, for_jets=True)
     for variable, rows in inner.items():
         summation.add_inner(variable, Term(None, rows, 0))

@@ -49,6 +49,12 @@ def normalised_by_sums(x, p):
     return jnp.log(peak / peak.mean() + p[2] * fall / jnp.sqrt(fall @ fall)) * area
 
 
+def held_sum(x, p):
+    """The sum is held, so the loop in it needs no jets."""
+    rows = lax.while_loop(lambda a: a.max() > 1, lambda a: a / 2, p[1] * x)
+    return jnp.sin(p[0] * x) * p[2] * lax.stop_gradient(rows.sum())
+
+
 def normalised_columns(x, p):
     shapes = jnp.exp(-x[:, None] * p)
     return (shapes / shapes.sum(axis=0)) @ (p * (x @ shapes)) * (shapes.T @ jnp.cos(x)).prod()
@@ -173,6 +179,7 @@ MODELS = collection(len(X)) | {
         sums,
         short_scan,
         normalised_by_sums,
+        held_sum,
         normalised_columns,
         two_responses,
         normalised_by_a_loop,
