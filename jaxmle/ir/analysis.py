@@ -18,7 +18,8 @@ from jaxmle.solver.arrays import Numeric
 MOST_JETS = 24
 MOST_JETS_WHEN_MIXING = 6
 MOST_JETS_WITH_OTHERS = 12  # where some operation is neither elementwise nor linear
-# With so many rows, jets that mix them repay their compilation, and still fit in memory.
+# With so many rows, jets that mix them repay their compilation. The upper limit is there
+# because every derivative is then held for all rows at once.
 WORTH_MIXING = range(100_000, 1_000_001)
 
 LOOP_GUESS = 200  # iterations of a loop whose length is known only at run time

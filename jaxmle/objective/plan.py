@@ -69,7 +69,7 @@ class Plan:
         columns = [column for part in self.all_parts for column in part.columns]
         summed = [term for part in self.all_parts for term in part.terms] + columns
         _, self.active = _staged(self.program, sources, inner, columns)
-        ops = self.program.needed(v for column in columns for v in column.summed_variables())
+        ops = self.program.needed(v for stage in self.stages for v in stage.summed)
         self.reorderable = self.jets and not any(uses(op, NOT_REORDERABLE) for op in ops)
         varying = sources + [v for part in self.all_parts for v in part.cuts]
         wanted = [v for term in summed for v in term.summed_variables()]

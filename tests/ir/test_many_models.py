@@ -206,7 +206,7 @@ MODELS = collection(len(X)) | {
 }
 
 
-def checked_jets(density, data, p, **tolerances):
+def checked_jets(density, data, p, direction, **tolerances):
     """The plan, once its derivatives along one direction are seen to be plain JAX's."""
     settings = Settings(Signature(density), "hessian", None, np.dtype(float))
     problem = build_problem(settings, data, {"p": p}, None, None)
@@ -218,7 +218,7 @@ def checked_jets(density, data, p, **tolerances):
         return (*found[:2], -found.curvature @ direction), (value, score, bend)
 
     with jax.enable_x64(), lenient_promotion():
-        plan, direction = plans.Plan(problem.likelihood, "blocks"), np.arange(1.0, len(p) + 1)
+        plan = plans.Plan(problem.likelihood, "blocks")
         assert plan.jets
         for found, expected in zip(*jax.jit(both, compiler_options=UNOPTIMISED)(p), strict=True):
             assert_allclose(found, expected, **tolerances)
@@ -229,8 +229,12 @@ def checked_jets(density, data, p, **tolerances):
 def test_jets_in_blocks(name, monkeypatch):
     monkeypatch.setattr(plans, "JETS_BLOCK", 100)
     density, data, start = MODELS[name]
-    plan = checked_jets(density, data, 1.01 * np.array(start) + 0.01, rtol=1e-9, atol=1e-9)
-    assert any(part.block for part in plan.all_parts)
+    p, direction = 1.01 * np.array(start) + 0.01, np.arange(1.0, len(start) + 1)
+    plan = checked_jets(density, data, p, direction, rtol=1e-9, atol=1e-9)
+    if density is two_responses:  # its W is one number, so only the sums inside have rows
+        assert [stage.parts[0].block > 0 for stage in plan.stages] == [True] * 4 + [False]
+    else:
+        assert plan.has_blocks
 
 
 @pytest.mark.parametrize("mixing", [jnp.sin, jnp.cumsum, jnp.flip])
@@ -304,7 +308,8 @@ def test_jets_through_a_recursion(chunk, monkeypatch):
         (*_, end), (squares, copies) = lax.scan(step, (0, 1.0, p[2]), (jnp.sin(p[2] * x), x))
         return jnp.log1p(squares) * copies * end
 
-    checked_jets(density, {"x": X}, np.array([0.6, 0.3, 1.4]), rtol=1e-10)
+    for direction in np.eye(3):
+        checked_jets(density, {"x": X}, np.array([0.6, 0.3, 1.4]), direction, rtol=1e-10)
 
 
 WRAPPERS = {
