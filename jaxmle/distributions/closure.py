@@ -1,18 +1,22 @@
 """Functions and plain objects as pytrees, so that the arrays inside them can be traced."""
 
 import copy
+import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax import Array
+from jax.extend import core
 from numpy.typing import ArrayLike
 
 from jaxmle.distributions.inputs import as_float, unwrapped
 
 DEPTH = 3  # how deeply objects within objects are searched for arrays
+CACHED_TRACES = 16
 
 
 @jax.tree_util.register_pytree_node_class
@@ -39,8 +43,56 @@ def of_function(function: Callable[[Array], ArrayLike], shape: tuple[int, ...]) 
         jax.numpy.zeros(shape)
     )
     arrays = [jax.numpy.asarray(constant) for constant in closed.consts]
-    jaxpr = closed.jaxpr
-    return Closure(arrays, lambda arrays, x: jax.core.eval_jaxpr(jaxpr, arrays, x)[0])
+    return Closure(arrays, _Traced(closed.jaxpr, equations(closed.jaxpr, _as_they_are)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Traced:
+    """Two traces are equal if their equations are. A rule or a callback equals only itself."""
+
+    jaxpr: core.Jaxpr = dataclasses.field(compare=False)
+    key: Hashable = dataclasses.field(hash=False)
+
+    def __call__(self, arrays: list[Array], x: Array) -> Array:
+        return jax.core.eval_jaxpr(self.jaxpr, arrays, x)[0]
+
+
+def _as_they_are(params: Mapping[str, object]) -> Hashable:
+    return tuple(params.items())
+
+
+def equations(jaxpr: core.Jaxpr, read: Callable[[Mapping[str, object]], Hashable]) -> Hashable:
+    """A jaxpr with numbers for its variables, and what `read` makes of each one's parameters."""
+    numbers: dict[core.Var, int] = {}
+
+    def atom(variable: core.Var | core.Literal) -> Hashable:
+        if isinstance(variable, core.Literal):
+            return variable.aval, np.asarray(variable.val).tobytes()
+        return numbers.setdefault(variable, len(numbers))
+
+    return (
+        tuple((atom(v), v.aval) for v in (*jaxpr.constvars, *jaxpr.invars)),
+        tuple(
+            (e.primitive, tuple(map(atom, e.invars)), tuple(map(atom, e.outvars)), read(e.params))
+            for e in jaxpr.eqns
+        ),
+        tuple(map(atom, jaxpr.outvars)),
+    )
+
+
+def traced_once[Method: Callable[..., Any]](method: Method) -> Method:
+    """`jax.jit` for a method of a pytree, with a small cache: each new function adds an entry."""
+
+    @functools.lru_cache(maxsize=CACHED_TRACES)
+    def jitted(structure: jax.tree_util.PyTreeDef) -> Callable[..., Any]:
+        return jax.jit(lambda leaves, *rest: method(structure.unflatten(leaves), *rest))
+
+    @functools.wraps(method)
+    def call(self: object, *arguments: object) -> Any:
+        leaves, structure = jax.tree.flatten(self)
+        return jitted(structure)(leaves, *arguments)
+
+    return cast(Method, call)
 
 
 def of_object(thing: object) -> Closure:

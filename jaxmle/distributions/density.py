@@ -79,15 +79,12 @@ class Density(Distribution):
         # Stand-ins, so that it is a whole pytree while its own panels are being found.
         self.log_top = jnp.zeros(() if shape == (1,) else shape)
         self.edges = self.areas = self.log_total = self.log_top
-        frozen = lax.stop_gradient(self)
-        places = frozen._place(as_float(points))
-        self.edges, self.log_top = lax.stop_gradient(frozen._adapt(_edges(PANELS, places)))
-        self.areas = self._areas(self.edges)
-        self.log_total = jnp.log(self.areas.sum(axis=0)) + self.log_top
+        self.edges, self.log_top, self.areas, self.log_total, fixed = self._normalise(
+            as_float(points)
+        )
         if not any(
             end is None or (isinstance(end, float) and np.isinf(end)) for end in (low, high)
         ):
-            fixed = self._by_fixed_rule(_edges(FIXED_PANELS, places))
             self.log_total = exact_or_shortcut(self.log_total, fixed)
 
     @property
@@ -144,7 +141,7 @@ class Density(Distribution):
         offset = width * jnp.clip(wanted / jnp.where(area > 0, area, 1), 0, 1)
         for _ in range(NEWTON_STEPS):
             x, stretch = self._position(start + offset)
-            height = stretch * jnp.exp(self._evaluate(x) - self.log_top)
+            height = stretch * jnp.exp(self._evaluate(x) - self.log_total)
             better = offset + (wanted - self._many_areas(start, offset, CELL_NODES)) / height
             offset = jnp.where((better > 0) & (better < width), better, offset)
         return self._position(start + offset)[0] + penalty(~(ends[-1] > 0), np.nan)
@@ -159,6 +156,15 @@ class Density(Distribution):
         by_mass = jnp.interp(place * areas.sum(), jnp.append(0, areas.cumsum()), self.edges)
         return [self._position(place)[0], self._position(by_mass)[0]]
 
+    @closure.traced_once
+    def _normalise(self, points: Array) -> tuple[Array, ...]:
+        """The edges, `log_top`, the areas and `log_total`; last, that by the fixed rule."""
+        frozen = lax.stop_gradient(self)
+        places = frozen._place(points)
+        edges, self.log_top = lax.stop_gradient(frozen._adapt(_edges(PANELS, places)))
+        areas, fixed = self._areas(edges), self._by_fixed_rule(_edges(FIXED_PANELS, places))
+        return edges, self.log_top, areas, jnp.log(areas.sum(axis=0)) + self.log_top, fixed
+
     def _log_total(self, value: Array | None) -> Array:
         return self.log_total + penalty(~(self.low < self.high), np.nan) + self._check(value)
 
@@ -170,22 +176,39 @@ class Density(Distribution):
         logs += jnp.log(widths * weights.reshape(-1, *[1] * widths.ndim))
         return jax.nn.logsumexp(logs.reshape(-1, *self.batch_shape), axis=0)
 
+    @closure.traced_once
     def _check(self, value: Array | None) -> Array:
         """NaN unless a finer rule, with edges at the values too, gives the same integral."""
         frozen = lax.stop_gradient(self)
         edges = [frozen.edges, (frozen.edges[1:] + frozen.edges[:-1]) / 2]
-        if not self.batch_shape:
-            edges.append(jnp.linspace(0, 1, CHECK_PANELS + 1))
-        if value is not None and not self.batch_shape:
-            picks = (jnp.linspace(0, 1, CHECK_VALUES) * (value.size - 1)).astype(int)
-            edges.append(frozen._place(jnp.nan_to_num(lax.stop_gradient(value).ravel()[picks])))
-        merged = _sorted(jnp.concatenate(edges)).reshape(-1, *[1] * len(self.batch_shape))
-        finer = frozen._many_areas(merged[:-1], merged[1:] - merged[:-1], NODES).sum(axis=0)
-        change = jnp.log(finer / frozen.areas.sum(axis=0))
-        accurate = (jnp.abs(change) < 10 * jnp.finfo(finer.dtype).eps ** 0.5) & (
-            self.low < self.high
-        )
-        return nan_unless(accurate, "INTEGRAL")
+        if self.batch_shape:
+            error = frozen._change(_sorted(jnp.concatenate(edges)))
+        else:
+            places = np.zeros(0, self.edges.dtype) if value is None else frozen._places_of(value)
+            even = np.linspace(0, 1, CHECK_PANELS + 1, dtype=self.edges.dtype)
+            error = frozen._change(_sorted(jnp.concatenate([*edges, even, places])))
+            # A smooth shape also passes a test that needs neither the adaptation nor a sort.
+            quick = frozen._change(jnp.asarray(even)) + frozen._spikes(places)
+            error = exact_or_shortcut(error, quick)
+        accurate = error < 10 * jnp.finfo(error.dtype).eps ** 0.5
+        return nan_unless(accurate & (self.low < self.high), "INTEGRAL")
+
+    def _places_of(self, value: Array) -> Array:
+        picks = (jnp.asarray(np.linspace(0, 1, CHECK_VALUES)) * (value.size - 1)).astype(int)
+        return self._place(jnp.nan_to_num(lax.stop_gradient(value).ravel()[picks]))
+
+    def _change(self, edges: Array) -> Array:
+        """The relative change of the integral, if the panels had these edges."""
+        edges = edges.reshape(-1, *[1] * len(self.batch_shape))
+        areas = self._many_areas(edges[:-1], edges[1:] - edges[:-1], NODES)
+        return jnp.abs(jnp.log(areas.sum(axis=0)))
+
+    def _spikes(self, places: Array) -> Array:
+        """The largest share of the integral that may lie at one of the places, between nodes."""
+        gap = 1 / (CHECK_PANELS * NODES)
+        x, stretch = self._position(jnp.clip(places + gap * np.arange(-1, 2)[:, None], 0, 1))
+        before, here, after = stretch * jnp.exp(self._evaluate(x) - self.log_total)
+        return gap * jnp.max(jnp.abs(here - (before + after) / 2), initial=0)
 
     def _evaluate(self, x: Array) -> Array:
         shape = jnp.broadcast_shapes(x.shape, self.batch_shape)
@@ -237,14 +260,14 @@ class Density(Distribution):
         return self._integrate(edges[:-1], edges[1:] - edges[:-1])
 
     def _many_areas(self, start: Array, width: Array, count: int) -> Array:
-        """`_integrate` with `count` nodes. It takes them in turn, and so stays in the cache."""
+        """`_integrate` with `count` nodes, as shares of the whole. Taken in turn, they stay cached."""
 
         def add(total: Array, rule: tuple[Array, ...]) -> tuple[Array, None]:
             node, weight = rule
-            height = jnp.exp(self._log_heights(start, width, node) - self.log_top)
+            height = jnp.exp(self._log_heights(start, width, node) - self.log_total)
             return total + weight * height, None
 
-        zeros = jnp.zeros_like(width + self.log_top)
+        zeros = jnp.zeros_like(width + self.log_total)
         return (
             width * lax.scan(add, zeros, tuple(map(jnp.asarray, gauss_rule(count, start.dtype))))[0]
         )

@@ -31,10 +31,11 @@ def ascend_in_blocks(
     width: int,
     known: Values,
     progress: Progress,
+    haste: Haste,
 ) -> np.ndarray:
     """The rows of the solutions, by the fastest plan. `known` is what has been prepared for it.
 
-    Blocks do not wait for their slowest lanes. Those are run again, together.
+    The lanes that blocks leave unfinished in their `haste` are run again, together.
     """
     problem, dtype, size = blocks.problem, blocks.dtype, blocks.problem.layout.size
     executables, plan = problem.executables, problem.executables.fastest
@@ -75,9 +76,11 @@ def ascend_in_blocks(
                 run(slow, Haste.STRAGGLERS)
             elif len(slow):
                 again = fits[slow], take(ascents, slow)
-                rows[slow] = ascend_in_blocks(blocks, *again, narrower, known, progress)
+                rows[slow] = ascend_in_blocks(
+                    blocks, *again, narrower, known, progress, Haste.DAMPINGS
+                )
 
-    run(np.arange(len(fits)), Haste.DAMPINGS)
+    run(np.arange(len(fits)), haste)
     return rows
 
 

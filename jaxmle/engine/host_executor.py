@@ -10,7 +10,7 @@ from jaxmle.engine import compiled_step, evaluate, fused, kernels, large_fit, pr
 from jaxmle.engine.blocks import CORES, Blocks, padded
 from jaxmle.engine.executor import Executor
 from jaxmle.engine.fused import FEW
-from jaxmle.engine.kernels import Ascents, Inputs, Kernel
+from jaxmle.engine.kernels import Ascents, Haste, Inputs, Kernel
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import SILENT, Progress
 from jaxmle.ir.analysis import MOST_JETS
@@ -26,7 +26,7 @@ from jaxmle.solver.solution import CAUSE, LOGLIK, STATUS, STEPS, WORST_OK, from_
 from jaxmle.solver.status import Cause, Status
 from jaxmle.solver.tolerances import SAME_HEIGHT, STEPS_PER_ASCENT, noise
 
-QUICK_STEPS = 64  # for the first ascent in a batch; most fits need under ten
+QUICK_STEPS = 32  # for the first ascent in a batch; most fits need under ten
 USUAL_STEPS = 8  # for estimates of time
 NARROW = 16  # lanes of a block of doubtful fits, or of a block whose steps the host takes
 FEW_VALUES = 256  # lanes of a block that needs no derivatives, unless there are very many
@@ -110,10 +110,9 @@ class HostExecutor(Executor):
 
     def _quick_ascents(self, fits: np.ndarray, ascents: Ascents) -> np.ndarray:
         """By the model's shortcuts, except in the fits where they change W."""
-        if (cheaper := self.executables.with_shortcuts) is None:
+        if (cheaper := self._with_shortcuts()) is None:
             return self._ascents(fits, ascents)
-        executor = HostExecutor(self.problem._replace(executables=cheaper), self.progress)
-        rows = executor._ascents(fits, ascents)
+        rows = cheaper._ascents(fits, ascents)
         end = from_rows(rows, self.size)
         with np.errstate(invalid="ignore"):
             gap = abs(self.values(fits, end.x) - end.loglik)
@@ -121,6 +120,19 @@ class HostExecutor(Executor):
         if len(again := np.flatnonzero(~is_exact)):
             rows[again] = self._ascents(fits[again], take(ascents, again))
         return rows
+
+    def failed_checks(self, fits: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """A batch needs the full checks only where those of its shortcuts fail."""
+        if self.problem.fits is None or (cheaper := self._with_shortcuts()) is None:
+            return super().failed_checks(fits, x)
+        failed = Executor.failed_checks(cheaper, fits, x)
+        if len(again := np.flatnonzero(failed)):
+            failed[again] = super().failed_checks(fits[again], x[again])
+        return failed
+
+    def _with_shortcuts(self) -> HostExecutor | None:
+        cheaper = self.executables.with_shortcuts
+        return cheaper and HostExecutor(self.problem._replace(executables=cheaper), self.progress)
 
     def values_around(self, fits: np.ndarray, points: np.ndarray) -> np.ndarray:
         if not self.narrow or self.likelihood.convolves:
@@ -251,7 +263,11 @@ class HostExecutor(Executor):
         known = self._prepared(plan) if large_fit.thinning_of(plan) > 1 else {}
         is_limited = steps < STEPS_PER_ASCENT and self.blocks.on_cpu
         limited = ascents.limited(steps) if is_limited else ascents
-        rows = fused.ascend_in_blocks(self.blocks, fits, limited, width, known, self.progress)
+        # Doubtful fits take so many steps that starting one again costs more than waiting for it.
+        haste = Haste.NONE if self.narrow else Haste.DAMPINGS
+        rows = fused.ascend_in_blocks(
+            self.blocks, fits, limited, width, known, self.progress, haste
+        )
         if not is_limited:
             return rows
         cut_off = (rows[:, STATUS] == Status.MAX_STEPS.value) & (ascents.options[:, 0] > steps)
@@ -269,7 +285,10 @@ class HostExecutor(Executor):
     def _fused_width(self, count: int) -> int:
         if self.problem.fits is None and (count <= FEW or self.blocks.devices):
             return 1
-        width = self.executables.width(self.dtype, self.likelihood.suits_jets)
+        # Only a plan tells whether jets suit a model, and a small job would not repay making it.
+        jets = self.likelihood.suits_jets
+        jets = jets or (self.problem.fits is not None and self.executables.rewritten.jets)
+        width = self.executables.width(self.dtype, jets)
         if self.narrow:
             is_lanewise = kernels.takes_lanewise_steps(self.size, width)
             on_cpu = kernels.FEWEST_LANEWISE_LANES if is_lanewise else NARROW

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxmle.distributions.closure import equations
 from jaxmle.ir import compat
 from jaxmle.ir.operations import rule_derivatives
 from jaxmle.ir.program import Program
@@ -92,29 +93,7 @@ class Reader:
 
     def _jaxpr(self, jaxpr: core.Jaxpr) -> Hashable:
         if (key := _unchanging.get(jaxpr)) is None:
-            key = self._equations(jaxpr)
+            key = equations(jaxpr, self.params)
             if not (self.met_user_rule or self.met_constants):
                 _unchanging[jaxpr] = key
         return key
-
-    def _equations(self, jaxpr: core.Jaxpr) -> Hashable:
-        numbers: dict[core.Var, int] = {}
-
-        def atom(variable: core.Var | core.Literal) -> Hashable:
-            if isinstance(variable, core.Literal):
-                return variable.aval, np.asarray(variable.val).tobytes()
-            return numbers.setdefault(variable, len(numbers))
-
-        return (
-            tuple((atom(v), v.aval) for v in (*jaxpr.constvars, *jaxpr.invars)),
-            tuple(
-                (
-                    e.primitive,
-                    tuple(map(atom, e.invars)),
-                    tuple(map(atom, e.outvars)),
-                    self.params(e.params),
-                )
-                for e in jaxpr.eqns
-            ),
-            tuple(map(atom, jaxpr.outvars)),
-        )

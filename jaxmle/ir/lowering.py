@@ -21,10 +21,17 @@ LONG_RUN = 10_000  # rows; shorter ones are not cut into blocks
 FEW_SUMS = 4  # so few are each worth a loop of their own, even if they are shorter than that
 
 
-def lowered(program: Program, sources: Collection[int]) -> Program:
+def lowered(program: Program, sources: Collection[int], wanted: Collection[int]) -> Program:
     """The same variables, from operations that act on each row alone wherever that is possible."""
     moving = program.downstream(sources)
-    return rebuilt(program, lambda into, op: _lower(into, op, not moving.isdisjoint(op.inputs)))
+    # What only a check needs is never differentiated, and its loops keep it in the cache.
+    apart = program.upstream(program.checks) - program.upstream(wanted)
+
+    def instead(builder: Builder, op: Op) -> list[int]:
+        moves = not moving.isdisjoint(op.inputs)
+        return [] if apart.issuperset(op.outputs) else _lower(builder, op, moves)
+
+    return rebuilt(program, instead)
 
 
 def _lower(builder: Builder, op: Op, moves: bool) -> list[int]:

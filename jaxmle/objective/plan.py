@@ -142,9 +142,8 @@ def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
     size, sources = likelihood.layout.size, likelihood.sources
     if size > analysis.MOST_JETS:
         return None
-    program, terms = _opened(
-        in_real_arithmetic(lowered(likelihood.program, sources)), likelihood.terms
-    )
+    program = lowered(likelihood.program, sources, likelihood.rows)
+    program, terms = _opened(in_real_arithmetic(program), likelihood.terms)
     builder = Builder(extending=program)
     inner = inner_sums(builder, analysis.active_variables(program, sources, differentiated(terms)))
     summation = Summation(builder.program, terms, sources, block, 2 * size or 1, for_jets=True)

@@ -22,7 +22,6 @@ from jaxmle.solver.tolerances import SAME_HEIGHT, STEPS_PER_ASCENT
 ATTEMPTS = np.array([(0.5, 0.25, 0), (0.5, 0.25, 0), (0.25, 0.25, 1), (0.1, 0, 0), (1, 0.75, 1)])
 RUNAWAY_GAIN = 2 * tolerances.SLOW_GAIN  # what a runaway may have left to gain when it is stopped
 MOST_RESUMPTIONS = 4  # of one attempt, from a higher point that the examination found
-BRIEF_POLISH = 8  # steps, on a small budget: a maximum takes fewer, and a runaway takes them all
 LEVEL_SLOPE = 0.01  # over the distance in which W falls by a half; beside a kink it is about 0.5
 FEWEST_ASCENT_STEPS = 100  # a budget of so few is not shared
 HUGE_GROWTH, MUCH_FURTHER, LEVEL_GAIN = 1e4, 100, 0.1  # two factors, and a gain in W
@@ -146,7 +145,7 @@ def _examine(lanes: Lanes, end: Solution, budget: np.ndarray, is_brief: bool) ->
         return found
 
     lanes, end = lanes.take(rows), end.take(rows)
-    point = polish(lanes, end, np.minimum(budget[rows], BRIEF_POLISH if is_brief else np.inf))
+    point = polish(lanes, end, budget[rows], is_brief)
     rays = _with_levelled_runaways(lanes, point, survey(lanes, point, is_brief))
     solution = _snapped_to_bounds(lanes, diagnose(lanes, end, point, rays))
     status, cause, value = solution.status, solution.cause, solution.loglik

@@ -17,6 +17,8 @@ from jaxmle.solver.records import Lanes, QuadraticModel
 from jaxmle.solver.solution import Solution
 
 MOST_STEPS, MOST_SETBACKS = 30, 6
+# On a small budget. A maximum takes fewer steps than the first, and shows by the second.
+BRIEF_STEPS, TRIAL_STEPS = 8, 3
 # An axis whose curvature was lost to rounding is refined so often before a runaway is believed.
 # Until then, a maximum far along it looks like one.
 REFINING_STEPS = 2
@@ -49,7 +51,7 @@ class _State(NamedTuple):
     decrement: np.ndarray
 
 
-def polish(lanes: Lanes, end: Solution, budget: np.ndarray) -> Polished:
+def polish(lanes: Lanes, end: Solution, budget: np.ndarray, is_brief: bool) -> Polished:
     """Finish, as far as they can be finished, the ascents that ended at `end`."""
     curvatures, free = abs(diagonals(end.hessian)), lanes.bounds.lower < lanes.bounds.upper
     # Where derivatives fail on the bound itself, the ascent can only creep up to it.
@@ -61,7 +63,7 @@ def polish(lanes: Lanes, end: Solution, budget: np.ndarray) -> Polished:
     unit = np.where(held, 0, unit)
     resolution = _resolution(end.x, lanes.x0, np.where(known & ~held, curvatures, 0))
 
-    state, steps = _iterate(lanes, end, unit, resolution, np.clip(budget, 0, MOST_STEPS))
+    state, steps = _iterate(lanes, end, unit, resolution, budget, is_brief)
     basis = _basis(unit, state)
     eye, eps = np.eye(unit.shape[1], dtype=unit.dtype), tolerances.epsilon(unit)
 
@@ -125,7 +127,12 @@ def _basis(unit: np.ndarray, state: _State) -> np.ndarray:
 
 
 def _iterate(
-    lanes: Lanes, end: Solution, unit: np.ndarray, resolution: np.ndarray, budget: np.ndarray
+    lanes: Lanes,
+    end: Solution,
+    unit: np.ndarray,
+    resolution: np.ndarray,
+    budget: np.ndarray,
+    is_brief: bool,
 ) -> tuple[_State, np.ndarray]:
     """Damped Newton steps, each with better axes. Also returns their number."""
     (count, size), dtype = unit.shape, unit.dtype
@@ -136,6 +143,7 @@ def _iterate(
     )  # fmt: skip
     steps, setbacks = np.zeros(count, np.int32), np.zeros(count, int)
     fraction, live = np.ones(count, dtype), np.arange(count)
+    budget = np.minimum(budget, BRIEF_STEPS if is_brief else MOST_STEPS)
     floor = np.maximum(tolerances.epsilon(unit) ** 0.6, resolution)
 
     # Step 0 only evaluates the end of the ascent.
@@ -161,9 +169,14 @@ def _iterate(
         running_away = tolerances.is_running_away(x, some.x0, variance).any(axis=1)
         if number == 0:
             unresolved = new.lengths.max(axis=1) ** 2 > tolerances.singular_inflation(unit)
+            first_decrement = new.decrement
         running_away &= new.decrement**2 < tolerances.SLOW_GAIN
         running_away &= ~unresolved[live] | (number >= REFINING_STEPS)
         arrived = accept & ((settled & (new.decrement <= floor[live])) | running_away)
+        # Newton's method closes in on a maximum quickly, but only creeps along a ridge.
+        if is_brief and number >= TRIAL_STEPS:
+            creeping = (new.decrement > first_decrement[live] / 4) & ~unresolved[live]
+            arrived |= creeping & (state.value[live] - end.loglik[live] < tolerances.SLOW_GAIN)
         failed = (setbacks[live] >= MOST_SETBACKS) | ((number == 0) & ~finite)
         live = live[~arrived & ~failed & (number < budget[live])]
         if not len(live):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.signal
 from jax.scipy import signal
+from jax.scipy import stats as jstats
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -88,3 +89,31 @@ def test_a_density_with_a_wide_and_a_narrow_peak(scale):
     assert_allclose(fits.values["loc"], x.mean(axis=1), rtol=1e-8)
     assert_allclose(scale * fits.values["width"], x.std(axis=1), rtol=1e-6)
     assert_allclose(fits.errors["loc"], x.std(axis=1) / np.sqrt(50), rtol=1e-5)
+
+
+@pytest.mark.parametrize("width", [2e-5, 1e-6, 1e-8])
+def test_a_spike_that_both_rules_miss_fails_only_the_fits_that_have_it(width):
+    def model(x, area, slope):
+        def shape(t):
+            return jnp.log(jnp.exp(-slope * t) + area * jstats.norm.pdf(t, 0.50371, width))
+
+        return jm.observe(x, Density(shape, 0, 1))
+
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 1, (2, 100))
+    x[1, :30] = rng.normal(0.50371, width, 30)
+    fits = jm.fit_batch(model, {"x": jm.each(x)}, {"slope": 0.1}, fixed={"area": jm.each([0, 0.4])})
+    assert fits.ok.tolist() == [True, False]
+    assert "integral" in fits[1].message
+
+
+def test_a_density_is_traced_again_if_a_constant_or_a_rule_differs():
+    def mean_of_exponential(rate, slope):
+        linear = jax.custom_jvp(lambda t: t)
+        linear.defjvp(lambda t, dt: (t[0], slope * dt[0]))
+        return lambda a: Density(lambda t: -rate * linear(a * t), 0, None).mean
+
+    with jax.enable_x64():
+        assert_allclose([Density(lambda t, r=r: -r * t, 0, None).mean for r in (2, 4)], [0.5, 0.25])
+        for slope in 1, 3:
+            assert_allclose(jax.grad(mean_of_exponential(2, slope))(1.0), -slope / 2, rtol=1e-7)
