@@ -184,7 +184,7 @@ class Density(Distribution):
         if self.batch_shape:
             error = frozen._change(_sorted(jnp.concatenate(edges)))
         else:
-            places = np.zeros(0, self.edges.dtype) if value is None else frozen._places_of(value)
+            places = jnp.zeros(0, self.edges.dtype) if value is None else frozen._places_of(value)
             even = np.linspace(0, 1, CHECK_PANELS + 1, dtype=self.edges.dtype)
             error = frozen._change(_sorted(jnp.concatenate([*edges, even, places])))
             # A smooth shape also passes a test that needs neither the adaptation nor a sort.
@@ -260,7 +260,7 @@ class Density(Distribution):
         return self._integrate(edges[:-1], edges[1:] - edges[:-1])
 
     def _many_areas(self, start: Array, width: Array, count: int) -> Array:
-        """`_integrate` with `count` nodes, as shares of the whole. Taken in turn, they stay cached."""
+        """`_integrate` as shares of the whole, with `count` nodes in turn to stay in the cache."""
 
         def add(total: Array, rule: tuple[Array, ...]) -> tuple[Array, None]:
             node, weight = rule

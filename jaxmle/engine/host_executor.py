@@ -131,8 +131,9 @@ class HostExecutor(Executor):
         return failed
 
     def _with_shortcuts(self) -> HostExecutor | None:
-        cheaper = self.executables.with_shortcuts
-        return cheaper and HostExecutor(self.problem._replace(executables=cheaper), self.progress)
+        if (cheaper := self.executables.with_shortcuts) is None:
+            return None
+        return HostExecutor(self.problem._replace(executables=cheaper), self.progress)
 
     def values_around(self, fits: np.ndarray, points: np.ndarray) -> np.ndarray:
         if not self.narrow or self.likelihood.convolves:
