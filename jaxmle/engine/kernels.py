@@ -34,7 +34,7 @@ STRAGGLER_STEPS, STRAGGLER_SHARES = 200, (1 / 10, 1 / 3)
 DEFERRABLE = 32  # one lane in so many may be left for later if it holds up a step
 # LLVM does not vectorise a loop over more than 250 arrays, and soon after that XLA takes minutes
 # to compile it. A lanewise step with more parameters would have that many.
-MOST_LANEWISE_PARAMETERS = 6
+MOST_LANEWISE_PARAMETERS = 8
 # On a CPU, a call of a lanewise program costs half a millisecond, in which XLA allocates a buffer
 # for each operation. So it gets several blocks, and they must be wide.
 FEWEST_LANEWISE_LANES, BLOCKS_PER_CALL = 48, 8
