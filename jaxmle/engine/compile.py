@@ -207,6 +207,8 @@ class Executables:
                 options = self._for_few_calls()
             if kernel is kernels.ascend_blocks:
                 options = options | compat.SEPARATE_KERNELS
+            elif kernel is kernels.ascend and width > 1 and plan.jets:
+                options = options | compat.OWN_SUMS
             if not self.devices or width == 1:
                 return self._jit(program, options)
             specs = tuple(SPLIT if own else WHOLE for own in per_fit), WHOLE, SPLIT

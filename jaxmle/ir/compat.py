@@ -32,6 +32,9 @@ SEPARATE_KERNELS: dict[str, object] = {
     "xla_disable_hlo_passes": "small-while-loop-hoisting,cpu-parallel-task-assigner"
 }
 
+# XLA would hand short sums to a library that wakes its threads for each, at 30 times their cost.
+OWN_SUMS: dict[str, object] = {"xla_disable_hlo_passes": "dot-library-rewriter"}
+
 # Where the rules of mathematical functions live. Elsewhere in JAX, a rule may wrap a user's.
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY = re.compile(
@@ -78,6 +81,14 @@ def transparent_body(primitive: core.Primitive, params: Params) -> core.ClosedJa
 def expanded(function: Callable[..., object], *kinds: object) -> core.ClosedJaxpr:
     """A jaxpr in which each of JAX's high-level primitives is written in ordinary ones."""
     return jax.jit(function).trace(*kinds).lojax.jaxpr
+
+
+def search_side(params: Params) -> str | None:
+    """The `side` of a `searchsorted` in one table; None for any other operation."""
+    search: Any = params.get("_prim")
+    if getattr(search, "name", None) != "searchsorted" or search.in_avals[0].ndim != 1:
+        return None
+    return search.side
 
 
 def came_from_callback(error: BaseException) -> bool:

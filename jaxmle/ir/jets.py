@@ -20,6 +20,9 @@ from jaxmle.ir.operations import LINEAR, REARRANGING, SUMS, is_elementwise
 from jaxmle.ir.program import Builder, Op, Program, Values
 from jaxmle.solver.arrays import Numeric
 
+# With so many slopes, a product of matrices is faster than a sum for each pair of them.
+MANY_SLOPES = 13
+
 First = dict[int, Numeric]
 Second = dict[tuple[int, int], Numeric]  # the larger index comes first
 
@@ -43,23 +46,31 @@ def propagate(
     """The values that `wanted` needs, and the jets of the `active` variables among them."""
     values, jets = program.literals | known, dict(seeds)
     for op in program.needed(wanted, known):
-        arguments = [values[v] for v in op.inputs]
-        results = op(*arguments)
-        values.update(zip(op.outputs, results, strict=True))
-        if any(v in active for v in op.outputs):
-            incoming = [jets.get(v, CONSTANT) for v in op.inputs]
-            is_real = all(program.kind(v) != "c" for v in op.inputs + op.outputs)
-            if is_real and op.name in LINEAR - SUMS:
-                jets.update(zip(op.outputs, _linear(op, arguments, incoming), strict=True))
-            elif is_real and is_elementwise(op):
-                jets[op.outputs[0]] = _elementwise(op, arguments, results[0], incoming)
-            elif scans.suits_jets(op):
-                found = _scanned(program, op, list(zip(arguments, incoming, strict=True)))
-                for v, (value, jet) in zip(op.outputs, found, strict=True):
-                    values[v], jets[v] = value, jet
-            else:
-                jets.update(_by_transforms(op, arguments, incoming, active))
+        _apply(program, op, values, jets, active)
     return values, jets
+
+
+def _apply(
+    program: Program, op: Op, values: Values, jets: dict[int, Jet], active: Collection[int]
+) -> None:
+    """Enter the values and the jets of one operation's results."""
+    arguments = [values[v] for v in op.inputs]
+    results = op(*arguments)
+    values.update(zip(op.outputs, results, strict=True))
+    if not any(v in active for v in op.outputs):
+        return
+    incoming = [jets.get(v, CONSTANT) for v in op.inputs]
+    is_real = all(program.kind(v) != "c" for v in op.inputs + op.outputs)
+    if is_real and op.name in LINEAR - SUMS:
+        jets.update(zip(op.outputs, _linear(op, arguments, incoming), strict=True))
+    elif is_real and is_elementwise(op):
+        jets[op.outputs[0]] = _elementwise(op, arguments, results[0], incoming)
+    elif scans.suits_jets(op):
+        found = _scanned(program, op, list(zip(arguments, incoming, strict=True)))
+        for v, (value, jet) in zip(op.outputs, found, strict=True):
+            values[v], jets[v] = value, jet
+    else:
+        jets.update(_by_transforms(op, arguments, incoming, active))
 
 
 def propagate_via(
@@ -70,14 +81,16 @@ def propagate_via(
     active: Collection[int],
     wanted: Sequence[int],
 ) -> tuple[Values, dict[int, Jet], dict[int, Jet]]:
-    """`propagate`, where a `middle` variable counts as one parameter for what follows it.
+    """`propagate`, where some variables count as one parameter for what follows them.
 
-    The last result has the jets of such variables, by their keys as parameters, for `composed`.
+    They are the `middle` ones, and any with many derivatives that meets a nonlinear operation. The
+    last result has their own jets, by their keys as parameters, for `composed`.
     """
     values, jets = propagate(program, known, seeds, active, middle)
-    later = [op for op in program.needed(wanted, values) if any(v in active for v in op.outputs)]
+    ops, own = program.needed(wanted, values), dict[int, Jet]()
 
-    def keeps_rows_apart(variable: int) -> bool:
+    def keeps_rows_apart(variable: int, ops: list[Op]) -> bool:
+        later = [op for op in ops if any(v in active for v in op.outputs)]
         reached = dataclasses.replace(program, ops=later).downstream([variable])
         return all(
             is_elementwise(op) and program.shape(op.outputs[0]) == program.shape(variable)
@@ -85,12 +98,18 @@ def propagate_via(
             if not reached.isdisjoint(op.inputs)
         )
 
-    inner = {}
-    for v in middle:
-        if len(jets.get(v, CONSTANT).first) > 1 and keeps_rows_apart(v):
-            key = analysis.MOST_JETS + v
-            inner[key], jets[v] = jets[v], Jet({key: lax.full_like(values[v], 1)}, {})
-    return *propagate(program, values, jets, active, wanted), inner
+    def count_as_one(variables: Iterable[int], fewest: int, position: int) -> None:
+        for v in variables:
+            keys, key = jets.get(v, CONSTANT).first.keys(), analysis.MOST_JETS + v
+            if len(keys) >= fewest and keys.isdisjoint(own) and keeps_rows_apart(v, ops[position:]):
+                own[key], jets[v] = jets[v], Jet({key: lax.full_like(values[v], 1)}, {})
+
+    count_as_one(middle, 2, 0)
+    for position, op in enumerate(ops):
+        if op.name not in LINEAR:
+            count_as_one(op.inputs, MANY_SLOPES, position)
+        _apply(program, op, values, jets, active)
+    return values, jets, own
 
 
 def keys_reaching(
@@ -101,23 +120,23 @@ def keys_reaching(
     return sorted({key for v in read for key in jets.get(v, CONSTANT).first})
 
 
-def composed(outer: Jet, inner: dict[int, Jet]) -> tuple[Jet, Second]:
-    """The chain rule, where some keys of `outer` stand for variables with the `inner` jets.
+def composed(outer: Jet, middle: dict[int, Jet]) -> tuple[Jet, Second]:
+    """The chain rule, where some keys of `outer` stand for variables with the `middle` jets.
 
     The part of the second derivatives that comes from those variables' own is returned apart.
     """
 
     def slopes(factor: Numeric, key: int) -> First:
-        return scaled(factor, inner[key].first) if key in inner else {key: factor}
+        return scaled(factor, middle[key].first) if key in middle else {key: factor}
 
     def products(factor: Numeric, i: int, j: int) -> Second:
-        if i not in inner:  # nor is j, which is no larger
+        if i not in middle:  # nor is j, which is no larger
             return {(i, j): factor}
-        return (square if i == j else cross)(slopes(factor, j), inner[i].first)
+        return (square if i == j else cross)(slopes(factor, j), middle[i].first)
 
     first = added(slopes(factor, key) for key, factor in outer.first.items())
     second = added(products(factor, *pair) for pair, factor in outer.second.items())
-    own = added(scaled(outer.first[key], inner[key].second) for key in inner if key in outer.first)
+    own = added(scaled(outer.first[k], middle[k].second) for k in middle if k in outer.first)
     return Jet(first, second), own
 
 

@@ -49,6 +49,9 @@ def _opened(builder: Builder, op: Op, moves: bool) -> list[int]:
     program, body = builder.program, compat.transparent_body(op.primitive, op.params)
     if op.name == "scan":
         return scans.without_loop(builder, op)
+    # Written out, a long search would be repeated by every look-up that follows it.
+    if compat.search_side(op.params) and program.size(op.inputs[0]) > LONGEST:
+        return []
     # Whole numbers have no derivative whose rule could be lost.
     if op.name == compat.HIGH_LEVEL and moves and all(program.kind(v) == "i" for v in op.outputs):
         body = compat.expanded(op.__call__, *program.shapes(op.inputs))

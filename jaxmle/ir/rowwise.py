@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 
+import jax.numpy as jnp
 import numpy as np
 
+from jaxmle.ir import compat
 from jaxmle.ir.compat import Params
 from jaxmle.ir.elementwise import Function, on_shape
 from jaxmle.ir.operations import is_elementwise, is_repeatable
@@ -20,6 +22,8 @@ def argument_axes(program: Program, op: Op, axis: int) -> Axes | None:
     result = program.shape(op.outputs[0])
     if is_elementwise(op):
         axes: Axes | None = [axis if shape else None for shape in shapes]
+    elif compat.search_side(op.params):
+        return [None, axis]
     elif op.name in _RULES:
         axes = _RULES[op.name](op.params, shapes, result, axis)
     else:
@@ -35,6 +39,9 @@ def on_rows(program: Program, op: Op, axis: int, count: int) -> Function:
     if is_repeatable(op):
         shape = resized(program.shape(op.outputs[0]), axis, count)
         return on_shape(op, program.shapes(op.inputs), shape, vectorise=False)
+    if side := compat.search_side(op.params):
+        dtype = program.types[op.outputs[0]].dtype
+        return lambda table, values: [jnp.searchsorted(table, values, side).astype(dtype)]
     params = dict(op.params)
     for name in {"shape", "new_sizes", "limit_indices"}.intersection(params):
         params[name] = resized(params[name], axis, count)

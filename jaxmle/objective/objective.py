@@ -227,14 +227,22 @@ class Objective:
         # The choice between the two curvatures is then made once, not for each pair of parameters.
         means = [v for term in terms for _, v in term.information]
 
+        products: list[Array] = []
+
         def summands() -> map_reduce.Groups:
-            values, found, inner = jets.propagate_via(
+            values, found, middle = jets.propagate_via(
                 means, plan.program, known, seeds, plan.active, wanted
             )
             # Terms of one shape are summed in one loop, so what they share is computed once.
             alike = collections.defaultdict(list)
             for term in terms:
-                rows = _rows(part, term, values, found, inner, exact)
+                first, second = _outer_jet(term, values, found, exact)
+                for key, (slopes, _) in middle.items():
+                    if plan.on_cpu and len(slopes) >= jets.MANY_SLOPES and (key, key) in second:
+                        bend = jnp.broadcast_to(second.pop((key, key)), values[term.rows].shape)
+                        (weights,) = counted(part, term, values, [-bend])
+                        products.append(_weighted_products(weights, slopes, size))
+                rows = _rows(part, term, values, jets.Jet(first, second), middle, exact)
                 alike[plan.program.shape(term.rows)].append(rows)
             return [collections.OrderedDict(jets.added(rows)) for rows in alike.values()]
 
@@ -248,7 +256,7 @@ class Objective:
         zero = jnp.zeros_like(sums["value"])
         rows = [[sums.get((max(i, j), min(i, j)), zero) for j in range(size)] for i in range(size)]
         score = [sums.get(i, zero) for i in range(size)]
-        curvature = jnp.stack(list(map(jnp.stack, rows)))
+        curvature = functools.reduce(jnp.add, products, jnp.stack(list(map(jnp.stack, rows))))
         return QuadraticModel(sums["value"], jnp.stack(score), curvature)
 
 
@@ -275,28 +283,39 @@ def _as_jet(model: QuadraticModel, keys: list[int]) -> jets.Jet:
     return jets.Jet({i: score[i] for i in keys}, second)
 
 
+def _outer_jet(
+    term: Term, values: Values, found: dict[int, jets.Jet], exact: Array | bool
+) -> jets.Jet:
+    """Of a term's rows. Where `exact` is false, it has minus the information for the Hessian."""
+    first, second = found.get(term.rows, jets.CONSTANT)
+    if not term.information:
+        return jets.Jet(first, dict(second))
+    expected = jets.added(
+        jets.square(jets.scaled(-values[weight], slopes), slopes)
+        for weight, variable in term.information
+        for slopes in [found.get(variable, jets.CONSTANT).first]
+    )
+    chosen = {k: jnp.where(exact, second.get(k, 0), expected.get(k, 0)) for k in second | expected}
+    return jets.Jet(first, chosen)
+
+
+def _weighted_products(weights: Array, slopes: jets.First, size: int) -> Array:
+    """Σ w s sᵀ over the rows, as one product of matrices. A weight of zero hides anything."""
+    matrix = jnp.stack([jnp.where(weights == 0, 0, slopes.get(i, 0)).ravel() for i in range(size)])
+    return (matrix * weights.ravel()) @ matrix.T
+
+
 def _rows(
     part: Part[Term],
     term: Term,
     values: Values,
-    found: dict[int, jets.Jet],
-    inner: dict[int, jets.Jet],
+    outer: jets.Jet,
+    middle: dict[int, jets.Jet],
     exact: Array | bool,
 ) -> dict[Hashable, Array]:
-    """One term's value, score and curvature, for each row. `inner` is from `propagate_via`."""
+    """One term's value, score and curvature, for each row. `middle` is from `propagate_via`."""
     rows = jnp.asarray(values[term.rows])
-    first, second = found.get(term.rows, jets.CONSTANT)
-    if term.information:
-        expected = jets.added(
-            jets.square(jets.scaled(-values[weight], slopes), slopes)
-            for weight, variable in term.information
-            for slopes in [found.get(variable, jets.CONSTANT).first]
-        )
-        second = {
-            key: jnp.where(exact, second.get(key, 0), expected.get(key, 0))
-            for key in second | expected
-        }
-    (first, second), bends = jets.composed(jets.Jet(first, second), inner)
+    (first, second), bends = jets.composed(outer, middle)
     if term.information:
         bends = {key: jnp.where(exact, bend, 0) for key, bend in bends.items()}
     summands = {"value": rows} | first | jets.negated(jets.added([second, bends]))

@@ -63,6 +63,16 @@ def test_high_level_primitives_are_expanded():
     assert "SearchSorted" not in str(compat.expanded(jnp.searchsorted, table, table))
 
 
+def test_the_side_of_a_search():
+    def side(search):
+        program, _ = Builder.of(jax.make_jaxpr(search)(jnp.ones((2, 9))))
+        return [found for op in program.ops if (found := compat.search_side(op.params))]
+
+    assert side(lambda a: jnp.searchsorted(a[0], a, "right")) == ["right"]
+    assert side(lambda a: jnp.searchsorted(a[0], a)) == ["left"]
+    assert side(lambda a: jax.vmap(jnp.searchsorted)(a, a)) == []
+
+
 def test_error_texts():
     with pytest.raises((TypeError, ValueError)) as raised:
         jnp.ones(2) + jnp.ones(3)

@@ -16,7 +16,7 @@ from jaxmle.engine import compile as policy
 from jaxmle.engine.build import build_problem
 from jaxmle.engine.compile import UNOPTIMISED
 from jaxmle.engine.problem import Settings
-from jaxmle.ir import scans
+from jaxmle.ir import analysis, jets, scans
 from jaxmle.ir.operations import is_repeatable
 from jaxmle.ir.program import Op
 from jaxmle.model.binding import Signature
@@ -78,6 +78,14 @@ def short_scan(x, p):
 def interpolated(x, p):
     knots = np.linspace(0, 3, 40)
     return jnp.interp(x, knots, jnp.sin(p[0] * knots)) * jnp.interp(x - p[1], knots, knots ** p[2])
+
+
+def searched(x, p):
+    """Some values lie on a knot, where the side matters."""
+    knots, table = X[::20], jnp.cos(p[1] * np.arange(22.0))
+    places = jnp.where(x > 2, p[0] * x, x)[:, None] * np.array([1, 0.5])
+    left, right = (table[jnp.searchsorted(knots, places, side)] for side in ("left", "right"))
+    return (left * jnp.exp(p[2] * right)).sum(axis=1)
 
 
 def chosen_class(x, p):
@@ -184,6 +192,7 @@ MODELS = collection(len(X)) | {
         two_responses,
         normalised_by_a_loop,
         interpolated,
+        searched,
         chosen_class,
         library_rules,
         own_rule,
@@ -206,20 +215,27 @@ MODELS = collection(len(X)) | {
 }
 
 
+def by_jets(model, data, p):
+    """The fastest plan, which must use jets, and its value, score and curvature."""
+    settings = Settings(Signature(model), "hessian", None, np.dtype(float))
+    problem = build_problem(settings, data, {"p": p}, None, None)
+    with jax.enable_x64(), lenient_promotion():
+        plan = plans.Plan(problem.likelihood, "blocks")
+    assert plan.jets
+    return plan, lambda *at: Objective(plan, plan.prepare(problem.inputs)).value_grad_hessian(*at)
+
+
 def checked_jets(density, data, p, direction, **tolerances):
     """The plan, once its derivatives along one direction are seen to be plain JAX's."""
-    settings = Settings(Signature(density), "hessian", None, np.dtype(float))
-    problem = build_problem(settings, data, {"p": p}, None, None)
+    plan, expand = by_jets(density, data, p)
 
     def both(p):
-        found = Objective(plan, plan.prepare(problem.inputs)).value_grad_hessian(p)
+        found = expand(p)
         plain = jax.value_and_grad(lambda p: density(**data, p=p).sum())
         (value, score), (_, bend) = jax.jvp(plain, (p,), (direction,))
         return (*found[:2], -found.curvature @ direction), (value, score, bend)
 
     with jax.enable_x64(), lenient_promotion():
-        plan = plans.Plan(problem.likelihood, "blocks")
-        assert plan.jets
         for found, expected in zip(*jax.jit(both, compiler_options=UNOPTIMISED)(p), strict=True):
             assert_allclose(found, expected, **tolerances)
     return plan
@@ -237,9 +253,34 @@ def test_jets_in_blocks(name, monkeypatch):
         assert plan.has_blocks
 
 
+def four_lines(x, p):
+    return sum((p[i] / (1 + ((x - p[i + 1]) / p[i + 2]) ** 2) for i in (1, 4, 7, 10)), p[0])
+
+
+@pytest.mark.parametrize(
+    "density",
+    [
+        lambda x, p: norm.logpdf(jnp.sin(x), four_lines(x, p), p[13] + p[1] * x),
+        lambda x, p: jnp.log(four_lines(x, p)) * jnp.sqrt(four_lines(2 * x, p[::-1])),
+        lambda x, p: jnp.log(four_lines(x, p)) - jnp.log(four_lines(x[::2], p).mean()),
+    ],
+)
+def test_many_slopes_are_summed_by_a_product_of_matrices(density, monkeypatch):
+    monkeypatch.setattr(plans, "JETS_BLOCK", 100)
+    monkeypatch.setattr(analysis, "MOST_JETS_WHEN_MIXING", analysis.MOST_JETS)
+    p = np.linspace(0.5, 2, 14)
+    checked_jets(density, {"x": X}, p, np.cos(np.arange(14.0)), rtol=1e-9)
+    with jax.enable_x64(), lenient_promotion():
+        assert "f64[14,14] = dot_general" in str(
+            jax.make_jaxpr(by_jets(density, {"x": X}, p)[1])(p)
+        )
+
+
 @pytest.mark.parametrize("mixing", [jnp.sin, jnp.cumsum, jnp.flip])
-def test_both_curvatures_of_observed_terms(mixing):
+@pytest.mark.parametrize("many", [2, jets.MANY_SLOPES])
+def test_both_curvatures_of_observed_terms(mixing, many, monkeypatch):
     """The mean and the scale share a parameter, and a second term reads the mean as well."""
+    monkeypatch.setattr(jets, "MANY_SLOPES", many)
 
     def parts(p):
         return p[0] * jnp.exp(-p[1] * X), p[2] + p[1] * X
@@ -252,19 +293,16 @@ def test_both_curvatures_of_observed_terms(mixing):
         return model(y, p)["rest"].sum()
 
     y, p = np.cos(X), np.array([1.3, 0.7, 0.8])
-    settings = Settings(Signature(model), "hessian", None, np.dtype(float))
-    problem = build_problem(settings, {"y": y}, {"p": p}, None, None)
+    _, expand = by_jets(model, {"y": y}, p)
 
     def both(p, exact):
-        found = Objective(plan, plan.prepare(problem.inputs)).value_grad_hessian(p, exact)
+        found = expand(p, exact)
         whole = jax.grad(lambda p: norm.logpdf(y, *parts(p)).sum() + rest(p))
         a, b = (slopes / parts(p)[1][:, None] for slopes in jax.jacfwd(parts)(p))
         fisher = a.T @ a + 2 * b.T @ b - jax.hessian(rest)(p)
         return found[1:], (whole(p), jnp.where(exact, -jax.jacfwd(whole)(p), fisher))
 
     with jax.enable_x64():
-        plan = plans.Plan(problem.likelihood, "blocks")
-        assert plan.jets
         compiled = jax.jit(both, compiler_options=UNOPTIMISED)
         for exact in (True, False):
             for found, expected in zip(*compiled(p, exact), strict=True):
