@@ -207,7 +207,7 @@ class Executables:
                 options = self._for_few_calls()
             if kernel is kernels.ascend_blocks:
                 options = options | compat.SEPARATE_KERNELS
-            elif kernel is kernels.ascend and width > 1 and plan.jets:
+            elif plan.jets and not is_general:
                 options = options | compat.OWN_SUMS
             if not self.devices or width == 1:
                 return self._jit(program, options)

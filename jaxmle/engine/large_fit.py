@@ -15,6 +15,8 @@ from jaxmle.solver.solution import STEPS, from_rows
 from jaxmle.solver.tolerances import SAMPLED_ACCURACY
 
 SAMPLED_ROWS = 12_000  # the fewest in a sample
+# Fewer rows are worth sampling if each has many elements, up to this thinning.
+SAMPLED_WIDE_ROWS, WIDE_THINNING = 1000, 20
 FEWEST_THINNING, MOST_THINNING = 5, 64
 SAMPLE_STEPS, FINAL_STEPS = 100, 12
 SAME_ERRORS = 2.0  # the factor within which the sample must foretell every error
@@ -22,8 +24,11 @@ SAME_ERRORS = 2.0  # the factor within which the sample must foretell every erro
 
 def thinning_of(plan: Plan) -> int:
     """One row in so many is sampled; 1 unless the data are large, and on a CPU."""
-    size = plan.likelihood.layout.size
-    thinning = max(part.length for part in plan.all_parts) // max(SAMPLED_ROWS, 200 * size)
+    likelihood, rows = plan.likelihood, max(part.length for part in plan.all_parts)
+    fewest = 200 * likelihood.layout.size
+    thinning = rows // max(SAMPLED_ROWS, fewest)
+    if likelihood.largest >= WIDE_THINNING * SAMPLED_ROWS:
+        thinning = max(thinning, min(rows // max(SAMPLED_WIDE_ROWS, fewest), WIDE_THINNING))
     return min(thinning, MOST_THINNING) if plan.on_cpu and thinning >= FEWEST_THINNING else 1
 
 

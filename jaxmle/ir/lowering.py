@@ -28,6 +28,8 @@ def lowered(program: Program, sources: Collection[int], wanted: Collection[int])
     apart = program.upstream(program.checks) - program.upstream(wanted)
 
     def instead(builder: Builder, op: Op) -> list[int]:
+        if weighted := _weighted_sum(program, op, moving):
+            return builder.apply(weighted, op.inputs)
         moves = not moving.isdisjoint(op.inputs)
         return [] if apart.issuperset(op.outputs) else _lower(builder, op, moves)
 
@@ -135,6 +137,18 @@ def _few_long_sums(program: Program, op: Op) -> Callable[..., Array] | None:
         return jnp.stack(elements).reshape(kind.shape)
 
     return whole
+
+
+def _weighted_sum(program: Program, op: Op, moving: Collection[int]) -> Callable[..., Array] | None:
+    """A vector times a moving matrix of many rows, as in quadrature. A sum fuses with its terms."""
+    if op.name != "dot_general" or program.size(op.outputs[0]) < LONG_RUN:
+        return None
+    (summed, paired), ranks = op.params["dimension_numbers"], [a.ndim for a in op.kinds]
+    side = int(np.argmax(ranks))
+    if sorted(ranks) != [1, 2] or paired[0] or not summed[0] or op.inputs[side] not in moving:
+        return None
+    (axis,), dtype = summed[side], program.types[op.outputs[0]].dtype
+    return lambda *both: (both[side] * jnp.expand_dims(both[1 - side], 1 - axis)).sum(axis, dtype)
 
 
 def _one_result(op: Op, position: int) -> Callable[..., Array]:

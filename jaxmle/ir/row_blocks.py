@@ -23,6 +23,8 @@ MOST_KEPT = 2**24  # elements; beyond that, what depends on data alone is recomp
 NARROW = 32  # a last axis shorter than this is flattened
 FEW_ROWS = 8  # are written out, so that XLA vectorises across lanes and not across them
 MOST_PIECES = 2000  # elementwise operations that short axes may become; more compile too slowly
+# On many rows, a longer axis is written out too, if that makes no more than so many derivatives.
+LONGEST_IN_BLOCKS, MOST_DERIVATIVES = 32, 12_000
 
 
 class Summand(Protocol):
@@ -51,7 +53,7 @@ class Part[Term: Summand](NamedTuple):
 
 
 class Summation[Term: Summand]:
-    """`block_elements` is the size to aim for, in no fewer than `fewest_rows` rows."""
+    """`block_elements` is the size to aim for, for derivatives along so many `directions`."""
 
     def __init__(
         self,
@@ -59,14 +61,14 @@ class Summation[Term: Summand]:
         terms: Sequence[Term],
         sources: Collection[int],
         block_elements: int,
-        fewest_rows: int,
+        directions: int,
         for_jets: bool,
     ) -> None:
         self.builder = Builder(extending=program)
         self.sources, self.for_jets = sources, for_jets
         self.program = self.builder.program
         self.stored: set[int] = set()  # to compute once, however cheap
-        self.elements, self.fewest_rows = block_elements, fewest_rows
+        self.elements, self.directions = block_elements, directions
         cut = [part for term in terms for part in self._parts(term)]
         whole = Part([term for part in cut if not part.block for term in part.terms], {})
         parts = [whole] * bool(whole.terms) + [part for part in cut if part.block]
@@ -99,8 +101,15 @@ class Summation[Term: Summand]:
 
     def _wanted_block(self, term: Term) -> int:
         """In rows; zero if the term has too few for blocks."""
-        length, *rest = self.program.shape(term.rows) or (1,)
-        block = max(self.elements // max(math.prod(rest), 1), self.fewest_rows)
+        program = self.program
+        length, *rest = program.shape(term.rows) or (1,)
+        moving = program.downstream(self.sources) & program.upstream([term.rows])
+        on_rows = (program.size(v) for v in moving if length in program.shape(v))
+        widest = max(on_rows, default=0) // max(length, 1)
+        if self.for_jets:
+            # Short axes are written out. Each sum over a longer one is a loop, which needs work.
+            widest = widest // 4 if widest > LONGEST_IN_BLOCKS else 1
+        block = max(self.elements // max(math.prod(rest), widest, 1), 2 * self.directions, 1)
         return block if length >= FEWEST_BLOCKS * block else 0
 
     def _along_rows(self, term: Term) -> list[int]:
@@ -154,9 +163,12 @@ class Summation[Term: Summand]:
         is_few = math.prod(shape) <= FEW_ROWS and not part.block
         if not is_few and (max(shape) < NARROW or math.prod(shape[i] for i in short) > LONGEST):
             short = []
-        unrolled = self._unrolled(variables, shape, short, LONGEST)
-        if len(unrolled.recipes) > MOST_PIECES:
-            unrolled = self._unrolled(variables, shape, [], 1)
+        affordable = MOST_DERIVATIVES // math.comb(self.directions + 2, 2)
+        tries = [(short, LONGEST_IN_BLOCKS, min(affordable, MOST_PIECES))] * bool(part.block)
+        for axes, longest, most in [*tries, (short, LONGEST, MOST_PIECES), ([], 1, math.inf)]:
+            unrolled = self._unrolled(variables, shape, axes, longest)
+            if len(unrolled.recipes) <= most:
+                break
 
         def spread(*leaves: jax.Array) -> list[jax.Array]:
             return [jax.numpy.broadcast_to(a, unrolled.shape) for a in unrolled(*leaves)]

@@ -134,7 +134,7 @@ def _in_blocks(
     """The sums in blocks of rows, for JAX to differentiate along so many directions."""
     opened = _opened(program, likelihood.terms)
     elements = max(block // max(directions, 1), 64)
-    return Summation(*opened, likelihood.sources, elements, 2 * directions or 1, for_jets=False)
+    return Summation(*opened, likelihood.sources, elements, directions, for_jets=False)
 
 
 def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
@@ -146,7 +146,7 @@ def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
     program, terms = _opened(in_real_arithmetic(program), likelihood.terms)
     builder = Builder(extending=program)
     inner = inner_sums(builder, analysis.active_variables(program, sources, differentiated(terms)))
-    summation = Summation(builder.program, terms, sources, block, 2 * size or 1, for_jets=True)
+    summation = Summation(builder.program, terms, sources, block, size, for_jets=True)
     for variable, rows in inner.items():
         summation.add_inner(variable, Term(None, rows, 0))
     stages = [*summation.inner.values(), summation.parts]
