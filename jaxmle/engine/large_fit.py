@@ -36,11 +36,11 @@ def rows_for_blocks(plan: Plan, prepared: Values, thinning: int) -> Values:
     """The arrays that blocks are cut from. A sample fills only their first blocks.
 
     So one compiled program serves both. It has a random row from each run of rows, which is fair
-    to sorted and to periodic data.
+    to sorted and to periodic data. A recursion needs every earlier row, so it keeps its first ones.
     """
     found: Values = {}
     for part in (part for part in plan.all_parts if part.block):
-        if thinning == 1:
+        if thinning == 1 or part.carries:
             found |= {rows_key(cut): prepared[whole] for cut, (whole, _) in part.cuts.items()}
             continue
         count = part.blocks(thinning) * part.block

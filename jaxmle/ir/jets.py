@@ -247,8 +247,7 @@ def _scanned(program: Program, op: Op, arguments: list[Dual]) -> list[Dual]:
     body, outputs = Builder.of(op.params["jaxpr"])
     active = analysis.active_variables(body, body.inputs, outputs)
     constants, state, rows = scans.split_arguments(program, op, arguments)
-    keys = sorted({key for _, jet in arguments for key in jet.first})
-    every = Jet(dict.fromkeys(keys), {(i, j): None for i in keys for j in keys if i >= j})
+    every = dense(sorted({key for _, jet in arguments for key in jet.first}))
 
     def step(state: list[Dual], row: list[Dual]) -> tuple[list[Dual], list[Dual]]:
         known, seeds = (
@@ -257,14 +256,19 @@ def _scanned(program: Program, op: Op, arguments: list[Dual]) -> list[Dual]:
         )
         values, jets = propagate(body, known, seeds, active, outputs)
         results = [(values[v], jets.get(v, CONSTANT)) for v in outputs]
-        return _filled(results[: len(state)], every), _filled(results[len(state) :])
+        return filled(results[: len(state)], every), filled(results[len(state) :])
 
     length, reverse = op.params["length"], op.params["reverse"]
-    state, rows = lax.scan(step, _filled(state, every), _filled(rows), length, reverse)
+    state, rows = lax.scan(step, filled(state, every), filled(rows), length, reverse)
     return state + rows
 
 
-def _filled(duals: list[Dual], like: Jet | None = None) -> list[Dual]:
+def dense(keys: Sequence[int]) -> Jet:
+    """With a place for every derivative by these parameters, for `filled`."""
+    return Jet(dict.fromkeys(keys), {(i, j): None for i in keys for j in keys if i >= j})
+
+
+def filled(duals: list[Dual], like: Jet | None = None) -> list[Dual]:
     """Each derivative in the shape of its value, with zeros for any others that `like` has."""
 
     def spread(value: Numeric, parts: dict[Any, Numeric], keys: Iterable[Hashable]) -> Any:

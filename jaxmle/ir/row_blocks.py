@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, Self
 import jax
 import numpy as np
 
-from jaxmle.ir import compat, rowwise, segments
+from jaxmle.ir import compat, recursions, rowwise, segments
 from jaxmle.ir.operations import CHEAP, is_repeatable
 from jaxmle.ir.program import Builder, Op, Program
 from jaxmle.ir.unroll import LONGEST, Along, Unrolled
@@ -46,6 +46,12 @@ class Part[Term: Summand](NamedTuple):
     length: int = 0  # in rows
     block: int = 0
     columns: Sequence[Term] = ()  # the same sum as the terms, with short axes written out
+    carries: Sequence[recursions.Carry] = ()  # what each block hands on to the next
+
+    @property
+    def given(self) -> list[int]:
+        """The variables that the loop over the blocks supplies."""
+        return [*self.cuts, *(carry.before for carry in self.carries)]
 
     def blocks(self, thinning: Numeric = 1) -> Numeric:
         """Their number, if only one row in `thinning` is summed."""
@@ -69,10 +75,13 @@ class Summation[Term: Summand]:
         self.program = self.builder.program
         self.stored: set[int] = set()  # to compute once, however cheap
         self.elements, self.directions = block_elements, directions
-        cut = [part for term in terms for part in self._parts(term)]
-        whole = Part([term for part in cut if not part.block for term in part.terms], {})
-        parts = [whole] * bool(whole.terms) + [part for part in cut if part.block]
-        self.parts = list(map(self._with_columns, parts)) if for_jets else parts
+        each = [self._parts(term) for term in terms]
+        self.parts = self._joined(each)
+        # Only jets hand derivatives on from block to block, so they may have parts of their own.
+        carried = [self._carried(term) if for_jets else [] for term in terms]
+        self.jets_parts = self.parts
+        if any(carried):
+            self.jets_parts = self._joined([a or b for a, b in zip(carried, each, strict=True)])
         self.inner: dict[int, list[Part[Term]]] = {}  # by the variable that they add up to
 
     def add_inner(self, variable: int, term: Term) -> None:
@@ -81,12 +90,28 @@ class Summation[Term: Summand]:
         parts = parts if all(part.block for part in parts) else [Part([term], {})]
         self.inner[variable] = list(map(self._with_columns, parts))
 
+    def _joined(self, groups: list[list[Part[Term]]]) -> list[Part[Term]]:
+        """With the terms that have no blocks in one part."""
+        cut = [part for group in groups for part in group]
+        whole = Part([term for part in cut if not part.block for term in part.terms], {})
+        parts = [whole] * bool(whole.terms) + [part for part in cut if part.block]
+        return list(map(self._with_columns, parts)) if self.for_jets else parts
+
+    def _carried(self, term: Term) -> list[Part[Term]]:
+        """Its parts, if blocks can pass through a recursion in it; otherwise none."""
+        moving, ops = self.program.downstream(self.sources), self.program.needed([term.rows])
+        moved = (op for op in ops if not moving.isdisjoint(op.outputs))
+        if not any(recursions.is_recursion(self.program, op) for op in moved):
+            return []
+        parts = self._parts(term, recursions.argument_axes)
+        return parts if any(part.carries for part in parts) else []
+
     def _with_columns(self, part: Part[Term]) -> Part[Term]:
         return part._replace(columns=[c for term in part.terms for c in self._columns(term, part)])
 
-    def _parts(self, term: Term) -> list[Part[Term]]:
+    def _parts(self, term: Term, rule: rowwise.Rule = rowwise.argument_axes) -> list[Part[Term]]:
         """In blocks if it can be, or else in segments if some of those can be."""
-        part = self._in_blocks(term)
+        part = self._in_blocks(term, rule)
         if part.block or not self._wanted_block(term):
             return [part]
         along, moving = self._along_rows(term), self.program.downstream(self.sources)
@@ -96,7 +121,7 @@ class Summation[Term: Summand]:
 
         found = segments.split(self.builder, along, opaque)
         copies = [dict(zip(along, segment, strict=True)) for segment in found]
-        parts = [self._in_blocks(_renumbered(term, some)) for some in copies]
+        parts = [self._in_blocks(_renumbered(term, some), rule) for some in copies]
         return parts if any(part.block for part in parts) else [part]
 
     def _wanted_block(self, term: Term) -> int:
@@ -116,7 +141,7 @@ class Summation[Term: Summand]:
         shape = self.program.shape
         return [v for v in term.summed_variables() if shape(v)[:1] == shape(term.rows)[:1]]
 
-    def _in_blocks(self, term: Term) -> Part[Term]:
+    def _in_blocks(self, term: Term, rule: rowwise.Rule) -> Part[Term]:
         program, moving = self.program, self.program.downstream(self.sources)
         if not (wanted_block := self._wanted_block(term)):
             return Part([term], {})
@@ -127,7 +152,7 @@ class Summation[Term: Summand]:
             return _has_own_rule(op) or (costly and program.size(op.outputs[0]) <= MOST_KEPT)
 
         length = program.shape(term.rows)[0]
-        steps, ends, whole = rowwise.trace_rows(program, self._along_rows(term), stop)
+        steps, ends, whole = rowwise.trace_rows(program, self._along_rows(term), stop, rule)
         # What moves with the parameters and is not cut, every block has to compute again. Jets
         # compute it once.
         repeated = moving & (whole if self.for_jets else program.upstream(whole))
@@ -138,15 +163,20 @@ class Summation[Term: Summand]:
 
         block = -(-length // (length // wanted_block))
         copies = {end: self._cut(*end, block) for end in sorted(ends)}
-        cuts = {copy: end for end, copy in copies.items()}
+        cuts, carries = {copy: end for end, copy in copies.items()}, list[recursions.Carry]()
         for op, axis, axes in steps:
             inputs = [
                 v if a is None else copies[v, a] for v, a in zip(op.inputs, axes, strict=True)
             ]
-            results = self.builder.apply(rowwise.on_rows(program, op, axis, block), inputs)
+            if recursions.is_recursion(program, op):
+                results, state = recursions.on_block(self.builder, op, inputs, block)
+                carries += state
+            else:
+                results = self.builder.apply(rowwise.on_rows(program, op, axis, block), inputs)
             copies.update(zip([(v, axis) for v in op.outputs], results, strict=True))
         self.stored |= {v for v, _ in ends}
-        return Part([term.renumbered(lambda v: copies.get((v, 0), v))], cuts, length, block)
+        on_block = term.renumbered(lambda v: copies.get((v, 0), v))
+        return Part([on_block], cuts, length, block, carries=carries)
 
     def _cut(self, variable: int, axis: int, block: int) -> int:
         shape = rowwise.resized(self.program.shape(variable), axis, block)

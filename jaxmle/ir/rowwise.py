@@ -14,6 +14,7 @@ from jaxmle.ir.program import Op, Program, Shape
 
 Axes = list[int | None]  # of the rows in each argument; None where every row needs all of it
 Shapes = Sequence[tuple[int, ...]]
+Rule = Callable[[Program, Op, int], Axes | None]
 
 
 def argument_axes(program: Program, op: Op, axis: int) -> Axes | None:
@@ -130,7 +131,10 @@ _RULES |= {f"cum{kind}": _across("axis") for kind in ("logsumexp", "max", "min",
 
 
 def trace_rows(
-    program: Program, results: Sequence[int], stop: Callable[[Op], bool]
+    program: Program,
+    results: Sequence[int],
+    stop: Callable[[Op], bool],
+    rule: Rule = argument_axes,
 ) -> tuple[list[tuple[Op, int, Axes]], set[tuple[int, int]], set[int]]:
     """Follow the rows, the first axis of the results, back through the program.
 
@@ -140,7 +144,7 @@ def trace_rows(
     wanted, whole, steps = {(v, 0) for v in results}, set(), []
     for op in reversed(program.ops):
         for axis in sorted({axis for v, axis in wanted if v in op.outputs}):
-            axes = None if stop(op) else argument_axes(program, op, axis)
+            axes = None if stop(op) else rule(program, op, axis)
             if axes is not None:
                 steps.append((op, axis, axes))
                 wanted -= {(v, axis) for v in op.outputs}

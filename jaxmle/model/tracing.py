@@ -1,5 +1,6 @@
 """Trace a model into a program."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -97,13 +98,38 @@ def trace(
 ) -> tuple[TracedModel, list[Numeric]]:
     """The traced model and the arrays that it closed over. `fitted` is per parameter array."""
     arguments = [*parameters, *data]
-    names = [argument.name for argument in arguments for _ in argument.entries]
     entries = [entry for argument in arguments for entry in argument.entries]
-    forms, closed, returned = _find_forms(model, arguments, fitted)
+    call = _code(model), tuple(fitted), tuple((e.label, e.shape, e.value.dtype) for e in entries)
+    # Finding the forms takes several traces. The last ones hold if they give the same program.
+    if (earlier := _with_loose_forms.get(call)) is not None:
+        forms = [slot.form for slot in earlier.slots]
+        if all(not form or form <= _loosest(e) for form, e in zip(forms, entries, strict=True)):
+            with contextlib.suppress(TypeError, ValueError, IndexError):
+                found = _built(model, parameters, data, forms, *_trace_as(model, arguments, forms))
+                if found[0] is earlier:
+                    return found
+    traced, constants = _built(model, parameters, data, *_find_forms(model, arguments, fitted))
+    if any(slot.form for slot in traced.slots):
+        _with_loose_forms[call] = traced
+    return traced, constants
 
+
+def _code(model: Signature) -> Any:
+    return getattr(inspect.unwrap(model.function), "__code__", type(model.function))
+
+
+def _built(
+    model: Signature,
+    parameters: Sequence[Argument],
+    data: Sequence[Argument],
+    forms: Sequence[Form],
+    closed: ClosedJaxpr,
+    returned: Returned,
+) -> tuple[TracedModel, list[Numeric]]:
+    named = [(a.name, entry) for a in [*parameters, *data] for entry in a.entries]
     slots = tuple(
         Slot(name, entry.label, entry.shape, _dtype(entry, form), form, model.labels_for(entry))
-        for name, entry, form in zip(names, entries, forms, strict=True)
+        for (name, entry), form in zip(named, forms, strict=True)
     )
     count = sum(len(argument.entries) for argument in parameters)
     builder = Builder(functools.partial(rewrite, count))
@@ -119,18 +145,18 @@ def trace(
         tuple(term._replace(family=term.family and term.family.node_data()[0]) for term in terms),
     )
     structures = [tuple((a.name, a.structure) for a in group) for group in (parameters, data)]
-    code: Any = getattr(inspect.unwrap(model.function), "__code__", type(model.function))
     identity = key, slots, *structures
     if (traced := _known.get(identity)) is None:
         with lenient_promotion():
             stop_constant_derivatives(builder, program.inputs[:count])
-        traced = TracedModel(program, key, terms, slots, structures[0], structures[1], code)
+        traced = TracedModel(program, key, terms, slots, structures[0], structures[1], _code(model))
         _known[identity] = traced
     return traced, builder.constants
 
 
 # A model that is still in use need not have its guards worked out again.
 _known = weakref.WeakValueDictionary[Hashable, TracedModel]()
+_with_loose_forms = weakref.WeakValueDictionary[Hashable, TracedModel]()
 
 
 def paddable_terms(

@@ -78,8 +78,7 @@ class Objective:
         for number, stage in enumerate(plan.stages, -len(plan.stages)):
             shared = stage.outside_blocks
             known, seeds = jets.propagate(plan.program, known, seeds, plan.active, shared)
-            of_block = functools.partial(self._by_jets, known, seeds, exact)
-            sums = (self._over_blocks(part, of_block, number) for part in stage.parts)
+            sums = (self._sum_jets(part, known, seeds, exact, number) for part in stage.parts)
             models.append(model := functools.reduce(_add, sums))
             if stage.variable is not None:
                 if FINISHED in self.prepared:
@@ -129,48 +128,82 @@ class Objective:
             part._replace(terms=[t for t in part.terms if (t.name, t.observations) in names])
             for part in self.plan.parts
         ]
-        sums = [self._over_blocks(part, function) for part in parts if part.terms]
-        return functools.reduce(_add, sums)
 
-    def _over_blocks[Tree](
-        self, part: Part[Term], function: Callable[[Part[Term], Values], Tree], stage: int = -1
+        def summed(part: Part[Term]) -> Tree:
+            return self._over_blocks(part, lambda block, _: (function(part, block), None), None)
+
+        return functools.reduce(_add, (summed(part) for part in parts if part.terms))
+
+    def _sum_jets(
+        self,
+        part: Part[Term],
+        known: Values,
+        seeds: dict[int, jets.Jet],
+        exact: Array | bool,
+        stage: int,
+    ) -> QuadraticModel:
+        initial, before, after = ([carry[i] for carry in part.carries] for i in range(3))
+        every = jets.dense(jets.keys_reaching(self.plan.program, initial + after, known, seeds))
+
+        def step(block: Values, state: list[jets.Dual]) -> tuple[QuadraticModel, list[jets.Dual]]:
+            values, found = (
+                {v: dual[i] for v, dual in zip(before, state, strict=True)} for i in (0, 1)
+            )
+            model, state = self._by_jets(known | block | values, seeds | found, exact, part)
+            return model, jets.filled(state, every)
+
+        start = jets.filled([(known[v], seeds.get(v, jets.CONSTANT)) for v in initial], every)
+        return self._over_blocks(part, step, start, stage)
+
+    def _over_blocks[Tree, State](
+        self,
+        part: Part[Term],
+        step: Callable[[Values, State], tuple[Tree, State]],
+        state: State,
+        stage: int = -1,
     ) -> Tree:
+        """The sum of the first result of `step`. The second goes on to the next block."""
         share = self.prepared.get(SHARE)
         if not part.block:
-            sums = function(part, {})
+            sums, _ = step({}, state)
             if share is None or stage < -1:  # every thread needs the whole of an inner sum
                 return sums
             return jax.tree.map(lambda a: jnp.where(share[0], 0, a), sums)
 
-        @jax.jit
-        def one(first: Array) -> Tree:
-            # The last block reaches back, so that all have one size.
-            start = jnp.minimum(first, part.length - part.block)
-            block = {
-                variable: lax.dynamic_slice_in_dim(
-                    self.prepared[whole if share is None else rows_key(variable)],
-                    start,
-                    part.block,
-                    axis,
-                    allow_negative_indices=False,
-                )
-                for variable, (whole, axis) in part.cuts.items()
-            }
-            if part.length % part.block:
-                block[OVERLAP] = first - start
-            return function(part, block)
+        one = jax.jit(lambda number, state: step(self._block(part, number), state))
 
-        firsts = np.arange(0, part.length, part.block, dtype=jax.dtypes.canonicalize_dtype(int))
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, firsts[0]))
+        def add(number: Array, both: tuple[Tree, State]) -> tuple[Tree, State]:
+            sums, state = one(number, both[1])
+            return _add(both[0], sums), state
+
+        zero = np.zeros((), jax.dtypes.canonicalize_dtype(int))
+        start = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, zero, state)[0]), state
         if share is None:
-            return lax.scan(lambda sums, first: (_add(sums, one(first)), None), zeros, firsts)[0]
-        thread, threads, thinning, turn = share.astype(firsts.dtype)
+            return lax.fori_loop(zero, zero + part.blocks(), add, start)[0]
+        thread, threads, thinning, turn = share.astype(zero.dtype)
         count = part.blocks(thinning)
         wanted = jnp.where((turn == stage) | (threads == 1), count, 0)
         ends = wanted * thread // threads, wanted * (thread + 1) // threads
-        sums = lax.fori_loop(*ends, lambda i, sums: _add(sums, one(i * part.block)), zeros)
+        if part.carries:  # one thread takes all
+            ends = 0 * wanted, jnp.where(thread, 0, wanted)
+        sums, _ = lax.fori_loop(*ends, add, start)
         scale = jnp.where(thinning > 1, part.length / (count * part.block), 1)
         return jax.tree.map(lambda a: a * scale.astype(a.dtype), sums)
+
+    def _block(self, part: Part[Term], number: Array) -> Values:
+        """The last block reaches back, so that all have one size."""
+        first = number * part.block
+        start = jnp.minimum(first, part.length - part.block)
+        block: Values = {OVERLAP: first - start} if part.length % part.block else {}
+        for variable, (whole, axis) in part.cuts.items():
+            array = self.prepared[rows_key(variable) if SHARE in self.prepared else whole]
+            rows = lax.dynamic_slice_in_dim(
+                array, start, part.block, axis, allow_negative_indices=False
+            )
+            # The state is ready for the first new row, so the repeated ones go to the end.
+            is_rolled = part.carries and OVERLAP in block
+            block[variable] = jnp.roll(rows, start - first, axis) if is_rolled else rows
+        return block
 
     def _known(self, x: Array) -> Values:
         likelihood = self.likelihood
@@ -214,14 +247,12 @@ class Objective:
         return seeds
 
     def _by_jets(
-        self,
-        shared: Values,
-        seeds: dict[int, jets.Jet],
-        exact: Array | bool,
-        part: Part[Term],
-        block: Values,
-    ) -> QuadraticModel:
-        plan, size, known = self.plan, self.likelihood.layout.size, shared | block
+        self, known: Values, seeds: dict[int, jets.Jet], exact: Array | bool, part: Part[Term]
+    ) -> tuple[QuadraticModel, list[jets.Dual]]:
+        """The sums over one block, and the state after it."""
+        plan, size = self.plan, self.likelihood.layout.size
+        after = [carry.after for carry in part.carries]
+        known, seeds = jets.propagate(plan.program, known, seeds, plan.active, after)
         terms = [t._replace(information=()) if exact is True else t for t in part.columns]
         wanted = [v for term in terms for v in term.summed_variables()]
         # The choice between the two curvatures is then made once, not for each pair of parameters.
@@ -257,7 +288,8 @@ class Objective:
         rows = [[sums.get((max(i, j), min(i, j)), zero) for j in range(size)] for i in range(size)]
         score = [sums.get(i, zero) for i in range(size)]
         curvature = functools.reduce(jnp.add, products, jnp.stack(list(map(jnp.stack, rows))))
-        return QuadraticModel(sums["value"], jnp.stack(score), curvature)
+        state = [(known[v], seeds.get(v, jets.CONSTANT)) for v in after]
+        return QuadraticModel(sums["value"], jnp.stack(score), curvature), state
 
 
 def counted(part: Part[Term], term: Term, values: Values, arrays: list[Array]) -> list[Array]:
@@ -268,7 +300,8 @@ def counted(part: Part[Term], term: Term, values: Values, arrays: list[Array]) -
     if OVERLAP in values:
         shape = arrays[0].shape
         seen = values[OVERLAP].astype(np.int32) * (shape[0] // part.block)
-        fresh = lax.broadcasted_iota(np.int32, shape, 0) >= seen
+        row = lax.broadcasted_iota(np.int32, shape, 0)
+        fresh = row < shape[0] - seen if part.carries else row >= seen
         arrays = [jnp.where(fresh, array, 0) for array in arrays]
     return arrays
 

@@ -50,10 +50,10 @@ class Plan:
         self.forward = likelihood.suits_jets or size <= MOST_FORWARD
         self.program = program.as_written() if level == "as written" else program
         self.parts, stored = [Part(list(terms), {})], set[int]()
-        self.jets, self.on_cpu, inner = False, on_cpu, {}
+        self.jets, self.on_cpu, inner, last = False, on_cpu, {}, self.parts
         if summation := _summation(likelihood, level, on_cpu):
             self.program, self.parts, stored = summation.program, summation.parts, summation.stored
-            self.jets, inner = summation.for_jets, summation.inner
+            self.jets, inner, last = summation.for_jets, summation.inner, summation.jets_parts
         # Along a basis no derivative is zero, so jets of many parameters would compile too slowly.
         self.jets_along_basis = self.jets and size <= analysis.MOST_JETS_WHEN_MIXING
         whole = self.program
@@ -64,23 +64,24 @@ class Plan:
         is_opened |= self.program is not whole
         self.is_rewritten = self.jets or self.has_blocks or is_opened or bool(self.program.replaced)
 
-        self.stages = [self._stage(*pair) for pair in [*inner.items(), (None, self.parts)]]
+        self.stages = [self._stage(*pair) for pair in [*inner.items(), (None, last)]]
         self.all_parts = [part for stage in self.stages for part in stage.parts]
         columns = [column for part in self.all_parts for column in part.columns]
         summed = [term for part in self.all_parts for term in part.terms] + columns
-        _, self.active = _staged(self.program, sources, inner, columns)
+        _, self.active = _staged(self.program, sources, inner, self.all_parts)
         ops = self.program.needed(v for stage in self.stages for v in stage.summed)
         self.reorderable = self.jets and not any(uses(op, NOT_REORDERABLE) for op in ops)
-        varying = sources + [v for part in self.all_parts for v in part.cuts]
+        varying = sources + [v for part in self.all_parts for v in part.given]
         wanted = [v for term in summed for v in term.summed_variables()]
         kept = {*analysis.worth_keeping(self.program, varying, wanted), *stored}
         # What is computed once for a fit, and not at every step.
         self.kept = sorted(kept - self.program.downstream(varying) - set(program.inputs))
 
     def _stage(self, variable: int | None, parts: list[Part[Term]]) -> Stage:
-        program, cuts = self.program, [v for part in parts for v in part.cuts]
+        program, cuts = self.program, [v for part in parts for v in part.given]
         columns = [column for part in parts for column in part.columns]
         wanted = [v for column in columns for v in column.summed_variables()]
+        wanted += _handed_on(parts)
         in_blocks = program.downstream(cuts)
         shortest = min(part.block or NO_BLOCKS for part in parts)
         # Later stages may need what an inner sum has, even if that has no blocks.
@@ -149,21 +150,27 @@ def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
     summation = Summation(builder.program, terms, sources, block, size, for_jets=True)
     for variable, rows in inner.items():
         summation.add_inner(variable, Term(None, rows, 0))
-    stages = [*summation.inner.values(), summation.parts]
-    columns = [column for parts in stages for part in parts for column in part.columns]
-    program, active = _staged(summation.program, sources, summation.inner, columns)
-    rows = max(program.size(column.rows) for column in columns)
+    parts = [part for some in [*summation.inner.values(), summation.jets_parts] for part in some]
+    program, active = _staged(summation.program, sources, summation.inner, parts)
+    rows = max(program.size(column.rows) for part in parts for column in part.columns)
     suits = likelihood.suits_jets or analysis.suits_jets(program, active, size, rows)
     return summation if suits else None
 
 
 def _staged(
-    program: Program, sources: list[int], inner: Collection[int], columns: Sequence[Term]
+    program: Program, sources: list[int], inner: Collection[int], parts: Sequence[Part[Term]]
 ) -> tuple[Program, set[int]]:
     """Without the `inner` sums, which come from their own columns; and its `active_variables`."""
     ops = [op for op in program.ops if not any(v in inner for v in op.outputs)]
     program = dataclasses.replace(program, ops=ops)
-    return program, analysis.active_variables(program, [*sources, *inner], differentiated(columns))
+    starts = [*sources, *inner, *(carry.before for part in parts for carry in part.carries)]
+    ends = [*differentiated([c for part in parts for c in part.columns]), *_handed_on(parts)]
+    return program, analysis.active_variables(program, starts, ends)
+
+
+def _handed_on(parts: Sequence[Part[Term]]) -> list[int]:
+    """The variables that blocks take their state from."""
+    return [v for part in parts for carry in part.carries for v in (carry.initial, carry.after)]
 
 
 def _opened(program: Program, terms: Sequence[Term]) -> tuple[Program, list[Term]]:

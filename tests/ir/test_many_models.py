@@ -88,6 +88,21 @@ def searched(x, p):
     return (left * jnp.exp(p[2] * right)).sum(axis=1)
 
 
+def recursions(x, p):
+    """A scan with a counter feeds a cumulative sum, and a row that is not in them comes first."""
+
+    def step(state, row):
+        count, level = state
+        return (count + 1, p[0] * jnp.tanh(level) + row / (1 + count)), level * p[1]
+
+    levels = lax.scan(step, (0, p[2] ** 2), jnp.sin(p[1] * x[1:]))[1]
+    return x * jnp.cos(jnp.append(p[0], jnp.cumsum(levels) / 100))
+
+
+def map_of_its_start(x, p):
+    return p[1] * jnp.sin(x + lax.scan(lambda a, _: (jnp.cos(a) + 1, a), p[0], length=len(x))[1])
+
+
 def chosen_class(x, p):
     chances = jax.nn.softmax(x[:, None] * p).cumprod(axis=1)
     return jnp.log(chances[jnp.arange(len(x)), (X * 7).astype(int) % 3 - 1])
@@ -193,6 +208,8 @@ MODELS = collection(len(X)) | {
         normalised_by_a_loop,
         interpolated,
         searched,
+        recursions,
+        map_of_its_start,
         chosen_class,
         library_rules,
         own_rule,
@@ -249,6 +266,8 @@ def test_jets_in_blocks(name, monkeypatch):
     plan = checked_jets(density, data, p, direction, rtol=1e-9, atol=1e-9)
     if density is two_responses:  # its W is one number, so only the sums inside have rows
         assert [stage.parts[0].block > 0 for stage in plan.stages] == [True] * 4 + [False]
+    elif density in (recursions, map_of_its_start):
+        assert any(part.carries for part in plan.all_parts)
     else:
         assert plan.has_blocks
 
