@@ -69,6 +69,8 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
         return builder.apply(*repeated)
     if moves and op.name == "reshape" and _joins_runs(program, op):
         return builder.apply(lambda runs: jnp.concatenate(jnp.unstack(runs)), op.inputs)
+    if moves and (backwards := _reversed_sum(program, op)):
+        return builder.apply(*backwards)
     if moves and (sums := _few_long_sums(program, op)):
         return builder.apply(sums, op.inputs)
     if op.name == "triangular_solve" and _is_small_solve(program, op):
@@ -101,6 +103,16 @@ def _repeated_vector(program: Program, op: Op) -> Replacement | None:
         return table.ravel()[index]
 
     return look_up, (vector,)
+
+
+def _reversed_sum(program: Program, op: Op) -> Replacement | None:
+    """`cumsum(x[::-1])[::-1]` as one operation, which leaves the rows in their order."""
+    middle = program.producers.get(op.inputs[0]) if op.name == "rev" else None
+    if not middle or not middle.name.startswith("cum") or middle.kinds[0].ndim != 1:
+        return None
+    first = program.producers.get(middle.inputs[0])
+    turned = middle._replace(params={**middle.params, "reverse": not middle.params["reverse"]})
+    return (turned.__call__, first.inputs) if first and first.name == "rev" else None
 
 
 def _joins_runs(program: Program, op: Op) -> bool:

@@ -1,12 +1,14 @@
 """Rows that depend on earlier rows, in blocks that hand a state on from one to the next.
 
-That is a forward `scan` on a few numbers, or a cumulative sum.
+That is a `scan` on a few numbers, or a cumulative sum. One that runs backwards gets its rows in
+reverse, and so runs forwards.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmle.ir import rowwise, scans
@@ -21,17 +23,24 @@ class Carry(NamedTuple):
     after: int
 
 
+# How each cumulative operation combines two numbers, and what it starts from in a type.
+_CUMULATIVE: dict[str, tuple[Callable[[Array, Array], Array], Callable[[np.dtype], float]]] = {
+    "cumsum": (jnp.add, lambda _: 0),
+    "cumlogsumexp": (jnp.logaddexp, lambda dtype: float(np.finfo(dtype).min)),
+}
+
+
 def is_recursion(program: Program, op: Op) -> bool:
-    is_sum = op.name == "cumsum" and len(program.shape(op.outputs[0])) == 1
-    is_sum = is_sum and program.kind(op.outputs[0]) == "f"
-    return (is_sum or scans.is_on_scalars(op)) and not op.params["reverse"]
+    if op.name in _CUMULATIVE:
+        return len(program.shape(op.outputs[0])) == 1 and program.kind(op.outputs[0]) == "f"
+    return scans.is_on_scalars(op)
 
 
 def argument_axes(program: Program, op: Op, axis: int) -> rowwise.Axes | None:
     """`rowwise.argument_axes`, where a slice of the result may also need earlier slices."""
     if axis or not is_recursion(program, op):
         return rowwise.argument_axes(program, op, axis)
-    if op.name == "cumsum":
+    if op.name in _CUMULATIVE:
         return [0]
     *whole, arrays = scans.split_arguments(program, op, op.inputs)
     return [None] * sum(map(len, whole)) + [0] * len(arrays)
@@ -42,19 +51,21 @@ def on_block(
 ) -> tuple[list[int], list[Carry]]:
     """The results of a recursion on so many `rows`, and its state."""
     program = builder.program
-    if op.name == "cumsum":
-        (zero,) = builder.apply(lambda: jnp.zeros((), program.types[inputs[0]].dtype), [])
-        before = builder.new_variable(program.types[zero])
-        after, sums = builder.apply(_cumsum_from, [before, *inputs])
-        return [sums], [Carry(zero, before, after)]
+    if op.name in _CUMULATIVE:
+        (combine, identity), dtype = _CUMULATIVE[op.name], program.types[inputs[0]].dtype
+        empty = np.array(identity(dtype), dtype)
+
+        def onward(start: Array, terms: Array) -> tuple[Array, Array]:
+            # A scan is quicker than XLA's own. Combining the start last rounds it only once.
+            last, each = lax.scan(lambda total, term: (combine(total, term),) * 2, empty, terms)
+            return combine(start, last), combine(start, each)
+
+        (first,) = builder.apply(lambda: jnp.asarray(empty), [])
+        before = builder.new_variable(program.types[first])
+        after, results = builder.apply(onward, [before, *inputs])
+        return [results], [Carry(first, before, after)]
     constants, initial, arrays = scans.split_arguments(program, op, inputs)
     state = [builder.new_variable(program.types[v]) for v in initial]
-    shorter = op._replace(params={**op.params, "length": rows})
+    shorter = op._replace(params={**op.params, "length": rows, "reverse": False})
     results = builder.apply(shorter.__call__, [*constants, *state, *arrays])
     return results, [Carry(*three) for three in zip(initial, state, results, strict=False)]
-
-
-def _cumsum_from(start: Array, terms: Array) -> tuple[Array, Array]:
-    # A scan is quicker than XLA's `cumsum`. Adding the start last rounds it only once.
-    last, sums = lax.scan(lambda total, term: (total + term,) * 2, jnp.zeros_like(start), terms)
-    return start + last, start + sums

@@ -5,6 +5,7 @@ small image becomes one row of pixels.
 The rewritten operations are appended to a copy of the program, beside the originals.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol, Self
@@ -47,6 +48,7 @@ class Part[Term: Summand](NamedTuple):
     block: int = 0
     columns: Sequence[Term] = ()  # the same sum as the terms, with short axes written out
     carries: Sequence[recursions.Carry] = ()  # what each block hands on to the next
+    backwards: bool = False  # whether the blocks take the rows in reverse
 
     @property
     def given(self) -> list[int]:
@@ -103,8 +105,16 @@ class Summation[Term: Summand]:
         moved = (op for op in ops if not moving.isdisjoint(op.outputs))
         if not any(recursions.is_recursion(self.program, op) for op in moved):
             return []
-        parts = self._parts(term, recursions.argument_axes)
+        parts = self._parts(self._unsliced(term), recursions.argument_axes)
         return parts if any(part.carries for part in parts) else []
+
+    def _unsliced(self, term: Term) -> Term:
+        """The first rows that a term leaves out become zeros: a recursion cannot skip them."""
+        op = self.program.producers.get(term.rows)
+        if not op or op.name != "slice" or term.summed_variables() != [term.rows]:
+            return term
+        (rows,) = self.builder.apply(functools.partial(_zero_outside, op), op.inputs)
+        return _renumbered(term, {term.rows: rows})
 
     def _with_columns(self, part: Part[Term]) -> Part[Term]:
         return part._replace(columns=[c for term in part.terms for c in self._columns(term, part)])
@@ -119,7 +129,7 @@ class Summation[Term: Summand]:
         def opaque(op: Op) -> bool:
             return moving.isdisjoint(op.outputs) or _has_own_rule(op)
 
-        found = segments.split(self.builder, along, opaque)
+        found = segments.split(self.builder, along, opaque, rule)
         copies = [dict(zip(along, segment, strict=True)) for segment in found]
         parts = [self._in_blocks(_renumbered(term, some), rule) for some in copies]
         return parts if any(part.block for part in parts) else [part]
@@ -161,6 +171,10 @@ class Summation[Term: Summand]:
         ):
             return Part([term], {})
 
+        ways = {op.params["reverse"] for op, *_ in steps if recursions.is_recursion(program, op)}
+        if len(ways) > 1:
+            return Part([term], {})
+
         block = -(-length // (length // wanted_block))
         copies = {end: self._cut(*end, block) for end in sorted(ends)}
         cuts, carries = {copy: end for end, copy in copies.items()}, list[recursions.Carry]()
@@ -176,7 +190,7 @@ class Summation[Term: Summand]:
             copies.update(zip([(v, axis) for v in op.outputs], results, strict=True))
         self.stored |= {v for v, _ in ends}
         on_block = term.renumbered(lambda v: copies.get((v, 0), v))
-        return Part([on_block], cuts, length, block, carries=carries)
+        return Part([on_block], cuts, length, block, carries=carries, backwards=any(ways))
 
     def _cut(self, variable: int, axis: int, block: int) -> int:
         shape = rowwise.resized(self.program.shape(variable), axis, block)
@@ -229,6 +243,18 @@ class Summation[Term: Summand]:
             )
             wanted += [(v, tuple(places[axis] for axis in range(len(shape)))) for v in variables]
         return Unrolled(self.program, wanted, rows, bool(rows) and rows[-1] < NARROW, longest)
+
+
+def _zero_outside(piece: Op, array: jax.Array) -> jax.Array:
+    def is_kept(axis: int) -> jax.Array:
+        start, stop = piece.params["start_indices"][axis], piece.params["limit_indices"][axis]
+        stride = (piece.params["strides"] or [1] * array.ndim)[axis]
+        place = jax.lax.broadcasted_iota(np.int32, array.shape, axis) - start
+        return (place >= 0) & (place < stop - start) & (place % stride == 0)
+
+    return jax.numpy.where(
+        functools.reduce(jax.lax.bitwise_and, map(is_kept, range(array.ndim))), array, 0
+    )
 
 
 def _has_own_rule(op: Op) -> bool:

@@ -38,14 +38,14 @@ class _Segment(NamedTuple):
 
 
 def split(
-    builder: Builder, variables: Sequence[int], opaque: Callable[[Op], bool]
+    builder: Builder, variables: Sequence[int], opaque: Callable[[Op], bool], rule: rowwise.Rule
 ) -> list[list[int]]:
     """For each segment of their first axis, the variables' rows. Empty if that changes nothing."""
     program, segments = builder.program, list[_Segment]()
     pending = [(0, program.shape(variables[0])[0])]
     while pending:
         start, stop = pending.pop()
-        found = _traced(program, variables, start, stop - start, opaque)
+        found = _traced(program, variables, start, stop - start, opaque, rule)
         if isinstance(found, int):
             pending += [(start + found, stop), (start, start + found)]
         else:
@@ -65,6 +65,7 @@ def _traced(
     start: int,
     length: int,
     opaque: Callable[[Op], bool],
+    rule: rowwise.Rule,
 ) -> _Segment | int:
     """Follow some rows back through the program. If a join cuts them, how many come before it."""
     wanted, steps = {_Rows(v, 0, start) for v in variables}, list[_Step]()
@@ -73,7 +74,9 @@ def _traced(
             if opaque(op):
                 continue
             sources: list[_Rows | int]
-            if axes := rowwise.argument_axes(program, op, rows.axis):
+            # A recursion can be followed only where the segment has all of its rows.
+            is_whole = program.shape(rows.variable)[rows.axis] == length
+            if axes := (rule if is_whole else rowwise.argument_axes)(program, op, rows.axis):
                 pairs = zip(op.inputs, axes, strict=True)
                 sources = [v if axis is None else _Rows(v, axis, rows.start) for v, axis in pairs]
                 steps.append((op, rows, sources))

@@ -194,12 +194,14 @@ class Objective:
         """The last block reaches back, so that all have one size."""
         first = number * part.block
         start = jnp.minimum(first, part.length - part.block)
+        place = part.length - part.block - start if part.backwards else start
         block: Values = {OVERLAP: first - start} if part.length % part.block else {}
         for variable, (whole, axis) in part.cuts.items():
             array = self.prepared[rows_key(variable) if SHARE in self.prepared else whole]
             rows = lax.dynamic_slice_in_dim(
-                array, start, part.block, axis, allow_negative_indices=False
+                array, place, part.block, axis, allow_negative_indices=False
             )
+            rows = jnp.flip(rows, axis) if part.backwards else rows
             # The state is ready for the first new row, so the repeated ones go to the end.
             is_rolled = part.carries and OVERLAP in block
             block[variable] = jnp.roll(rows, start - first, axis) if is_rolled else rows
