@@ -84,6 +84,19 @@ def harder_models(rows: int) -> dict[str, Model]:
 
         return lax.scan(update, (0.0, 1.0), y)[1]
 
+    def hidden_markov(y: Any, p: Any) -> Any:
+        moves = jnp.array([[1 - p[0], p[0]], [p[1], 1 - p[1]]])
+
+        def forward(chances: Any, densities: Any) -> Any:
+            joint = chances @ moves * densities
+            return joint / joint.sum(), joint.sum()
+
+        return jnp.log(lax.scan(forward, jnp.full(2, 0.5), norm.pdf(y[:, None], p[2:4], p[4]))[1])
+
+    def lognormal_counts(n: Any, p: Any) -> Any:
+        nodes, weights = np.polynomial.hermite_e.hermegauss(20)
+        return jnp.log(stats.poisson.pmf(n[:, None], jnp.exp(p[0] + p[1] * nodes)) @ weights)
+
     def bivariate(pairs: Any, p: Any) -> Any:
         covariance, offsets = jnp.array([[p[2], p[3]], [p[3], p[4]]]), (pairs - p[:2]).T
         squares = (offsets * jnp.linalg.solve(covariance, offsets)).sum(0)
@@ -121,7 +134,11 @@ def harder_models(rows: int) -> dict[str, Model]:
     hidden = scipy.signal.lfilter([1], [1, -0.8], z) + noise
     decay = {"x": x, "y": 3 * np.exp(-x / 2) + 0.3 * noise}
     events = {"x": np.where(rng.random(rows) < 0.3, 5 + z / 2, x), "flat": rng.uniform(0, 10, rows)}
+    regimes = 2 * (np.cumsum(rng.random(rows) < 0.05) % 2) + z
+    counts = rng.poisson(np.exp(1 + z / 2)).astype(float)
     return found | {
+        "two hidden states": Model(hidden_markov, {"y": regimes}, [0.1, 0.1, -0.2, 1.8, 1.1]),
+        "a Poisson mixed over 20 nodes": Model(lognormal_counts, {"n": counts}, [0.8, 0.4]),
         "a peak normalised by Monte Carlo": Model(by_simulation, events, [2, 4.5, 1]),
         "Box-Cox": Model(box_cox, {"y": (3 + 0.4 * z) ** 2}, [1]),
         "`stats.norm`": Model(lambda y, p: norm.logpdf(y, *p), {"y": 1 + 2 * z}, [0, 1]),

@@ -47,14 +47,13 @@ class CompiledStep:
         self, ascents: Ascents, expand: Callable[[np.ndarray], np.ndarray], progress: Progress
     ) -> np.ndarray:
         """The row of the solution. `expand` answers a request for `kernels.expand`."""
-        x0, lower, upper, table, _ = (part.T for part in ascents)
-        options = SolverOptions(*table)
-        state = ascent.init(x0, Bounds(lower, upper), options)
-        vector = _packed(_with_request(state, options), self.dtype)
+        vector = _packed(_with_request(*ascents.started()), self.dtype)
         with precision.scope(self.dtype), np.errstate(all="ignore"):
             while vector[STATUS] == ascent.RUNNING:
                 answer = expand(vector[None, REQUEST : REQUEST + self.size + 1])
-                joined = np.concatenate([answer, table, vector], axis=None, dtype=self.dtype)
+                joined = np.concatenate(
+                    [answer, ascents.options, vector], axis=None, dtype=self.dtype
+                )
                 vector = np.asarray(self._program.result()(joined))
                 progress.step(int(vector[STATUS] != ascent.RUNNING), vector[VALUE])
             return to_rows(ascent.result(self._unpacked(vector)[-1]), lanes_last=True)

@@ -11,6 +11,7 @@ from jaxmle.engine.kernels import Ascents, Kernel
 from jaxmle.engine.progress import Progress
 from jaxmle.model.likelihood import Likelihood
 from jaxmle.solver import ascent
+from jaxmle.solver.arrays import take
 from jaxmle.solver.records import ASCENT_OPTIONS, Bounds, QuadraticModel, SolverOptions, as_model
 from jaxmle.solver.solution import Solution, from_rows, row_length, to_rows
 
@@ -73,10 +74,8 @@ class Executor(abc.ABC):
         width = max(HOST_ELEMENTS // self.size**2, 1)
         for first in range(0, len(fits), width):
             some = slice(first, first + width)
-            x0, lower, upper, table, _ = (np.array(part[some].T, order="C") for part in ascents)
-            options = SolverOptions(*table)
             with np.errstate(all="ignore"):
-                state = ascent.init(x0, Bounds(lower, upper), options)
+                state, options = take(ascents, some).started()
                 self._take_steps(fits[some], state, options, kernel, rows[some])
         return rows
 

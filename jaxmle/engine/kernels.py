@@ -177,6 +177,12 @@ class Ascents(NamedTuple):
         ends = np.cumsum([0, size, size, size, ASCENT_OPTIONS, 1]).tolist()
         return Ascents(*(rows[:, a:b] for a, b in itertools.pairwise(ends)))
 
+    def started(self) -> tuple[ascent.State, SolverOptions]:
+        """The first state of each ascent and its options, with the lanes last."""
+        x0, lower, upper, table, _ = (part.T.copy() for part in self)
+        options = SolverOptions(*table)
+        return ascent.init(x0, Bounds(lower, upper), options), options
+
     def limited(self, max_steps: Numeric) -> Ascents:
         xp = array_module(self.options, max_steps)
         is_shared = isinstance(self.options, np.ndarray) and not self.options.strides[0]
@@ -195,9 +201,9 @@ def ascend(data: Data, requests: Array) -> Array:
     """`Ascents.rows` -> the rows of solutions: the model and the solver, fused in one loop."""
     width, likelihood = len(requests), data.plan.likelihood
     across, layout = data.across_lanes(width, -1), likelihood.layout
-    x0, lower, upper, table, unit = (part.T for part in Ascents.of(requests, layout.size))
-    options, haste = SolverOptions(*table), requests[:, -1]
-    hurried = jnp.sum(haste >= Haste.STRAGGLERS.value, dtype=x0.dtype) if width > 1 else 0
+    ascents, haste, dtype = Ascents.of(requests, layout.size), requests[:, -1], requests.dtype
+    state, options = ascents.started()
+    hurried = jnp.sum(haste >= Haste.STRAGGLERS.value, dtype=dtype) if width > 1 else 0
     deferrable = jnp.sum(haste >= Haste.DAMPINGS.value) // DEFERRABLE if width > 1 else 0
     is_lanewise = takes_lanewise_steps(layout.size, width)
     compiler = lanewise.as_kernel if is_lanewise else unchanged
@@ -209,15 +215,14 @@ def ascend(data: Data, requests: Array) -> Array:
 
     def advance(state: ascent.State) -> ascent.State:
         x, exact = lanewise.joined(state.step.target), ascent.needs_hessian(state, options)
-        trial: QuadraticModel = across(evaluate, x, exact, unit[0])
+        trial: QuadraticModel = across(evaluate, x, exact, ascents.unit[:, 0])
         return ascent.step(state, trial, options, likelihood.symmetries.poles, deferrable, compiler)
 
     def unfinished(state: ascent.State) -> Array:
-        share = jnp.clip(state.steps.max().astype(x0.dtype) / STRAGGLER_STEPS, *STRAGGLER_SHARES)
-        running = jnp.sum(state.status == ascent.RUNNING, dtype=x0.dtype)
+        share = jnp.clip(state.steps.max().astype(dtype) / STRAGGLER_STEPS, *STRAGGLER_SHARES)
+        running = jnp.sum(state.status == ascent.RUNNING, dtype=dtype)
         return running > (hurried * share if width > 1 else 0)
 
-    state = ascent.init(x0, Bounds(lower, upper), options)
     state = lax.while_loop(unfinished, advance, lanewise.split(state) if is_lanewise else state)
     return to_rows(ascent.result(lanewise.joined(state)), lanes_last=True)
 

@@ -22,6 +22,8 @@ MOST_JETS_WITH_OTHERS = 12  # where some operation is neither elementwise nor li
 # because every derivative is then held for all rows at once.
 WORTH_MIXING = range(100_000, 1_000_001)
 
+MOST_IN_A_SCAN = 2000  # derivatives in one step; half as many take ten seconds to compile
+
 LOOP_GUESS = 200  # iterations of a loop whose length is known only at run time
 
 _KEEPING_ALL = {
@@ -75,7 +77,10 @@ def suits_jets(program: Program, active: Collection[int], size: int, rows: int) 
     ops = [op for op in program.ops if any(v in active for v in op.outputs)]
     others = [op for op in ops if op.name not in LINEAR and not is_elementwise(op)]
     mixing = [op for op in ops if op.name in MIXING]
-    slow = [op for op in others if not scans.is_on_scalars(op)]
+    longest = MOST_IN_A_SCAN // math.comb(size + 2, 2)
+    slow = [
+        op for op in others if not scans.is_on_scalars(op) or len(op.params["jaxpr"].eqns) > longest
+    ]
     if any(uses(op, ["while"]) for op in slow) or work(program, slow) > work(program, ops) / 2:
         return False
     most = MOST_JETS_WITH_OTHERS if others else MOST_JETS

@@ -65,6 +65,8 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
     program = builder.program
     if moves and (call := special_functions.as_elementwise(op)):
         return builder.apply(*call)
+    if moves and op.name == "scan" and not scans.is_on_scalars(op):
+        return _scan_on_scalars(builder, op)
     if moves and (repeated := _repeated_vector(program, op)):
         return builder.apply(*repeated)
     if moves and op.name == "reshape" and _joins_runs(program, op):
@@ -84,6 +86,13 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
         kinds, shape = program.shapes(op.inputs), program.shape(op.outputs[0])
         return builder.apply(on_shape(op, kinds, shape, vectorise=True), op.inputs)
     return []
+
+
+def _scan_on_scalars(builder: Builder, op: Op) -> list[int]:
+    if op.has_effects or op.params["length"] < LONG_RUN or not can_be_opened(op.params["jaxpr"]):
+        return []
+    body, outputs = Builder.of(op.params["jaxpr"])
+    return scans.on_scalars(builder, op, lowered(body, body.inputs, outputs), outputs)
 
 
 def _repeated_vector(program: Program, op: Op) -> Replacement | None:
@@ -112,7 +121,8 @@ def _reversed_sum(program: Program, op: Op) -> Replacement | None:
         return None
     first = program.producers.get(middle.inputs[0])
     turned = middle._replace(params={**middle.params, "reverse": not middle.params["reverse"]})
-    return (turned.__call__, first.inputs) if first and first.name == "rev" else None
+    is_undone = first and first.name == "rev" and first.params == op.params != {"dimensions": ()}
+    return (turned.__call__, first.inputs) if first and is_undone else None
 
 
 def _joins_runs(program: Program, op: Op) -> bool:

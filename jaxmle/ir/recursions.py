@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxmle.ir import rowwise, scans
 from jaxmle.ir.program import Builder, Op, Program
+from jaxmle.solver.arrays import Numeric
 
 
 class Carry(NamedTuple):
@@ -53,7 +54,7 @@ def on_block(
     program = builder.program
     if op.name in _CUMULATIVE:
         (combine, identity), dtype = _CUMULATIVE[op.name], program.types[inputs[0]].dtype
-        empty = np.array(identity(dtype), dtype)
+        empty: Numeric = np.array(identity(dtype), dtype)
 
         def onward(start: Array, terms: Array) -> tuple[Array, Array]:
             # A scan is quicker than XLA's own. Combining the start last rounds it only once.
@@ -62,8 +63,8 @@ def on_block(
 
         (first,) = builder.apply(lambda: jnp.asarray(empty), [])
         before = builder.new_variable(program.types[first])
-        after, results = builder.apply(onward, [before, *inputs])
-        return [results], [Carry(first, before, after)]
+        after, totals = builder.apply(onward, [before, *inputs])
+        return [totals], [Carry(first, before, after)]
     constants, initial, arrays = scans.split_arguments(program, op, inputs)
     state = [builder.new_variable(program.types[v]) for v in initial]
     shorter = op._replace(params={**op.params, "length": rows, "reverse": False})

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
 from jaxmle.ir.operations import LINEAR, is_elementwise, uses
 from jaxmle.ir.program import Builder, Op, Program, can_be_opened, rebuilt, type_of
-from jaxmle.ir.unroll import LONGEST
+from jaxmle.ir.unroll import LONGEST, Element, Unrolled
 
 MOST_REPEATED = 50  # operations in the body of a scan that is written out
+MOST_ON_SCALARS = 120  # operations in the body of a scan whose derivatives are written out
 MANY_ROWS = 32  # fewer are not worth a longer program
 # XLA's CPU compiler makes one kernel of a loop only if its steps use small arrays. Otherwise it
 # schedules each operation of each step, which is 3 to 14 times slower. So an inner loop gets a
@@ -56,13 +58,55 @@ def is_on_scalars(op: Op) -> bool:
     body = Builder.of(op.params["jaxpr"])[0]
     is_simple = all(step.name in LINEAR or is_elementwise(step) for step in body.ops)
     on_scalars = all(body.size(v) == 1 and body.kind(v) != "c" for s in body.ops for v in s.outputs)
-    return is_simple and on_scalars and len(body.ops) <= MOST_REPEATED
+    return is_simple and on_scalars and len(body.ops) <= MOST_ON_SCALARS
 
 
 def suits_jets(op: Op) -> bool:
     """Whether it `is_on_scalars`, or is such a scan `in_chunks`."""
     steps = Builder.of(op.params["jaxpr"])[0].ops if op.name == "scan" else []
     return is_on_scalars(op) or (len(steps) == 1 and is_on_scalars(steps[0]))
+
+
+def on_scalars(builder: Builder, op: Op, body: Program, outputs: list[int]) -> list[int]:
+    """The results of a scan whose small arrays are written out; none if they cannot be.
+
+    `body` is the scan's own, with these `outputs`.
+    """
+    program = builder.program
+
+    def elements(variables: Sequence[int]) -> list[Element]:
+        return [(v, index) for v in variables for index in np.ndindex(body.shape(v))]
+
+    if not all(0 < body.size(v) <= LONGEST for v in body.inputs + outputs):
+        return []
+    unrolled = Unrolled(body, elements(outputs), (), False, LONGEST)
+    if not set(unrolled.leaves) <= set(body.inputs):
+        return []
+    constants, carries, rows = split_arguments(program, op, body.inputs)
+
+    def scan(*arguments: Array) -> list[Array]:
+        given = dict(zip(body.inputs, arguments, strict=True))
+        held, start, columns = (
+            [given[v][..., *index] for v, index in elements(some)]
+            for some in (constants, carries, rows)
+        )
+
+        def step(state: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
+            known = dict(zip(elements(body.inputs), held + state + row, strict=True))
+            found = list(map(jnp.asarray, unrolled.from_elements(known, body.literals)))
+            return found[: len(state)], found[len(state) :]
+
+        ends, each = lax.scan(step, start, columns, op.params["length"], op.params["reverse"])
+        parts = iter(ends + each)
+        return [
+            jnp.stack([next(parts) for _ in range(body.size(v))], -1).reshape(program.shape(result))
+            for v, result in zip(outputs, op.outputs, strict=True)
+        ]
+
+    closed = jax.make_jaxpr(scan)(*program.shapes(op.inputs))
+    if not any(is_on_scalars(Op.of(eqn)) for eqn in closed.eqns):
+        return []
+    return builder.inline(closed, op.inputs)
 
 
 def _branches(body: core.ClosedJaxpr) -> bool:

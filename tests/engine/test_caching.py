@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.stats import norm
+from numpy.testing import assert_allclose
 
 import jaxmle as jm
 
@@ -121,3 +122,16 @@ assert fit.values["a"] == 0.1 and jax.numpy.ones(1).dtype == "float32"
 assert all(jax.config.values[name] == value for name, value in before.items())
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_whole_numbers_are_floats_again_once_the_model_allows_it():
+    """As integers, the squares would overflow."""
+    indexes = True
+
+    def model(k, a):
+        return -((a - (jnp.arange(3.0)[k] if indexes else k * k * 1e-24)) ** 2)
+
+    for _ in range(2):
+        assert_allclose(jm.fit(model, {"k": np.array([1, 2])}, {"a": 1}).values["a"], 1.5)
+    indexes = False
+    assert_allclose(jm.fit(model, {"k": np.array([1, 2]) * 10**12}, {"a": 1}).values["a"], 2.5)

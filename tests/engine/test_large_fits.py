@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.signal
+from jax import lax
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -111,3 +113,21 @@ def test_a_maximum_on_a_slight_kink_is_a_plain_one():
     errors = np.sqrt(covariance.diagonal())
     assert_allclose((fit.values["p"] - values) / errors, 0, atol=0.01)
     assert_allclose(fit.errors["p"], errors, rtol=0.01)
+
+
+def test_a_recursion_from_a_sample_of_its_first_rows():
+    """A moving average, whose least squares come from SciPy's filter."""
+    y = scipy.signal.lfilter([1, 0.4], [1], np.random.default_rng(0).normal(size=250_007))
+
+    def model(y, theta):
+        return -0.5 * lax.scan(lambda last, y: (y - theta * last,) * 2, 0.0, y)[1] ** 2
+
+    fit = jm.fit(model, {"y": y}, {"theta": 0.1})
+    assert fit._source.executables.fastest.all_parts[0].carries
+    denominator = [1, float(fit.values["theta"])]
+    residuals = scipy.signal.lfilter([1], denominator, y)
+    slopes = scipy.signal.lfilter([0, -1], denominator, residuals)
+    bends = scipy.signal.lfilter([0, -2], denominator, slopes)
+    error = (slopes @ slopes + residuals @ bends) ** -0.5
+    assert abs(residuals @ slopes * error) < 1e-6
+    assert_allclose([fit.loglik, fit.errors["theta"]], [-residuals @ residuals / 2, error], 1e-6)

@@ -16,7 +16,7 @@ from jaxmle.engine import compile as policy
 from jaxmle.engine.build import build_problem
 from jaxmle.engine.compile import UNOPTIMISED
 from jaxmle.engine.problem import Settings
-from jaxmle.ir import analysis, jets, scans
+from jaxmle.ir import analysis, jets, lowering, scans
 from jaxmle.ir.operations import is_repeatable
 from jaxmle.ir.program import Op
 from jaxmle.model.binding import Signature
@@ -101,6 +101,41 @@ def recursions(x, p):
 
 def map_of_its_start(x, p):
     return p[1] * jnp.sin(x + lax.scan(lambda a, _: (jnp.cos(a) + 1, a), p[0], length=len(x))[1])
+
+
+def from_the_end(x, p):
+    risks = jnp.cumsum(jnp.exp(p[0] * x)[::-1])[::-1]
+    return p[1] * jnp.log(risks) * lax.cumlogsumexp(p[2] * jnp.sin(x), reverse=True)
+
+
+def small_matrices(x, p):
+    """A filter that runs backwards, whose first results do not count."""
+    matrix = jnp.array([[p[0] / 2, 0.1], [-p[1], 0.3]])
+
+    def step(state, row):
+        mean, spread = matrix @ state[0] + row, matrix @ state[1] @ matrix.T + jnp.eye(2)
+        return (mean, spread), mean * special.logsumexp(spread[0])
+
+    rows = jnp.sin(x[:, None] * p[1:])
+    results = lax.scan(step, (p[:2], jnp.ones((2, 2))), rows, reverse=True)[1]
+    return (results[:, 0] * jnp.cos(results[:, 1]))[3:-9:2]
+
+
+def both_ways(x, p):
+    return jnp.cumsum(jnp.sin(p[0] * x)) * lax.cumsum(jnp.cos(p[1] * x), reverse=True) * p[2]
+
+
+def quadrature(x, p, count):
+    nodes = np.linspace(0, 3, count)
+    return jnp.log(jnp.exp(-p[0] * (x[:, None] - nodes) ** 2) @ jnp.exp(p[1] * nodes) + p[2])
+
+
+def few_nodes(x, p):
+    return quadrature(x, p, 20)
+
+
+def many_nodes(x, p):
+    return quadrature(x, p, 40)
 
 
 def chosen_class(x, p):
@@ -210,6 +245,11 @@ MODELS = collection(len(X)) | {
         searched,
         recursions,
         map_of_its_start,
+        from_the_end,
+        small_matrices,
+        both_ways,
+        few_nodes,
+        many_nodes,
         chosen_class,
         library_rules,
         own_rule,
@@ -230,6 +270,9 @@ MODELS = collection(len(X)) | {
         in_pieces,
     )
 }
+
+
+ON_LONG_RUNS = "small_matrices", "few_nodes", "many_nodes"
 
 
 def by_jets(model, data, p):
@@ -261,13 +304,16 @@ def checked_jets(density, data, p, direction, **tolerances):
 @pytest.mark.parametrize("name", MODELS)
 def test_jets_in_blocks(name, monkeypatch):
     monkeypatch.setattr(plans, "JETS_BLOCK", 100)
+    monkeypatch.setattr(lowering, "LONG_RUN", len(X) if name in ON_LONG_RUNS else lowering.LONG_RUN)
     density, data, start = MODELS[name]
     p, direction = 1.01 * np.array(start) + 0.01, np.arange(1.0, len(start) + 1)
     plan = checked_jets(density, data, p, direction, rtol=1e-9, atol=1e-9)
     if density is two_responses:  # its W is one number, so only the sums inside have rows
         assert [stage.parts[0].block > 0 for stage in plan.stages] == [True] * 4 + [False]
-    elif density in (recursions, map_of_its_start):
+    elif density in (recursions, map_of_its_start, from_the_end, small_matrices):
         assert any(part.carries for part in plan.all_parts)
+    elif density is both_ways:
+        assert not any(part.block for part in plan.all_parts)
     else:
         assert plan.has_blocks
 
