@@ -109,7 +109,7 @@ class Summation[Term: Summand]:
         return parts if any(part.carries for part in parts) else []
 
     def _unsliced(self, term: Term) -> Term:
-        """The first rows that a term leaves out become zeros: a recursion cannot skip them."""
+        """The rows that a term leaves out become zeros, since a recursion cannot skip them."""
         op = self.program.producers.get(term.rows)
         if not op or op.name != "slice" or term.summed_variables() != [term.rows]:
             return term
@@ -252,9 +252,8 @@ def _zero_outside(piece: Op, array: jax.Array) -> jax.Array:
         place = jax.lax.broadcasted_iota(np.int32, array.shape, axis) - start
         return (place >= 0) & (place < stop - start) & (place % stride == 0)
 
-    return jax.numpy.where(
-        functools.reduce(jax.lax.bitwise_and, map(is_kept, range(array.ndim))), array, 0
-    )
+    kept = functools.reduce(jax.lax.bitwise_and, map(is_kept, range(array.ndim)))
+    return jax.numpy.where(kept, array, 0)
 
 
 def _has_own_rule(op: Op) -> bool:

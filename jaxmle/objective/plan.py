@@ -71,7 +71,7 @@ class Plan:
         _, self.active = _staged(self.program, sources, inner, self.all_parts)
         ops = self.program.needed(v for stage in self.stages for v in stage.summed)
         self.reorderable = self.jets and not any(uses(op, NOT_REORDERABLE) for op in ops)
-        varying = sources + [v for part in self.all_parts for v in part.given]
+        varying = sources + [v for part in self.all_parts + self.parts for v in part.given]
         wanted = [v for term in summed for v in term.summed_variables()]
         kept = {*analysis.worth_keeping(self.program, varying, wanted), *stored}
         # What is computed once for a fit, and not at every step.
