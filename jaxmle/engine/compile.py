@@ -167,7 +167,8 @@ class Executables:
 
     def seconds(self, jets: bool) -> float:
         """An estimate for the value, gradient and Hessian of one lane."""
-        return self._work * (JETS_SECONDS if jets else PLAIN_SECONDS)
+        is_vectorised = jets and not self.likelihood.recurs
+        return self._work * (JETS_SECONDS if is_vectorised else PLAIN_SECONDS)
 
     @functools.cached_property
     def _work(self) -> float:

@@ -4,7 +4,6 @@ A part that is known to be zero is None, so `1j * w` costs no more than `w`. An 
 rule stays complex, and its result is taken apart.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxmle.ir.operations import LINEAR, is_square
-from jaxmle.ir.program import Builder, Op, Program
+from jaxmle.ir.program import Builder, Op, Program, rebuilt
 from jaxmle.solver.arrays import Numeric
 
 
@@ -31,10 +30,9 @@ def in_real_arithmetic(program: Program) -> Program:
 
     if not any(map(is_complex, range(len(program.types)))):
         return program
-    builder = Builder(extending=dataclasses.replace(program, ops=[], producers={}))
     split: dict[int, Parts] = {}
 
-    def parts_of(variable: int) -> Parts:
+    def parts_of(builder: Builder, variable: int) -> Parts:
         if not is_complex(variable):
             return Parts(variable)
         if variable not in split:
@@ -44,8 +42,11 @@ def in_real_arithmetic(program: Program) -> Program:
             split[variable] = Parts(*(v if w else None for v, w in zip(found, wanted, strict=True)))
         return split[variable]
 
-    def applied(rule: Callable[..., Parts], inputs: Sequence[int], output: int) -> Parts:
-        given, kind, found = list(map(parts_of, inputs)), program.types[output], list[Parts]()
+    def applied(
+        builder: Builder, rule: Callable[..., Parts], inputs: Sequence[int], output: int
+    ) -> Parts:
+        given = [parts_of(builder, v) for v in inputs]
+        kind, found = program.types[output], list[Parts]()
         variables = [v for parts in given for v in parts if v is not None]
 
         def function(*arrays: Numeric) -> list[Numeric]:
@@ -58,22 +59,22 @@ def in_real_arithmetic(program: Program) -> Program:
         results = iter(builder.apply(function, variables))
         return Parts(*(None if part is None else next(results) for part in found[0]))
 
-    for op in program.ops:
+    def instead(builder: Builder, op: Op) -> list[int]:
         rule, inputs = _rule(program, op), op.inputs
         source = program.producers.get(inputs[0]) if inputs else None
         if is_square(op) and source and source.name == "abs" and is_complex(source.inputs[0]):
             # Unlike the modulus, its square has derivatives at zero.
             rule, inputs = _squared_modulus, source.inputs
         if rule is None or not any(map(is_complex, inputs + op.outputs)):
-            builder.append(op)
-            continue
+            return []
         (output,) = op.outputs
-        if is_complex(output):
-            builder.append(op)  # for whatever needs it whole
-            split[output] = applied(rule, inputs, output)
-        else:
-            builder.substitute(op, [applied(rule, inputs, output).real])
-    return builder.program
+        parts = applied(builder, rule, inputs, output)
+        if not is_complex(output):
+            return [parts.real]
+        split[output] = parts
+        return []  # the operation stays, for whatever needs its result whole
+
+    return rebuilt(program, instead)
 
 
 def _rule(program: Program, op: Op) -> Callable[..., Parts] | None:

@@ -61,6 +61,12 @@ def is_on_scalars(op: Op) -> bool:
     return is_simple and on_scalars and len(body.ops) <= MOST_ON_SCALARS
 
 
+def is_long_recursion(program: Program, op: Op) -> bool:
+    """A scan without a state is only a map."""
+    is_long = op.name == "scan" and op.params["length"] >= 4 * CHUNK
+    return is_long and bool(split_arguments(program, op, op.inputs)[1])
+
+
 def suits_jets(op: Op) -> bool:
     """Whether it `is_on_scalars`, or is such a scan `in_chunks`."""
     steps = Builder.of(op.params["jaxpr"])[0].ops if op.name == "scan" else []

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmle.distributions import Distribution, Poisson
-from jaxmle.ir import analysis, symmetry
+from jaxmle.ir import analysis, scans, symmetry
 from jaxmle.ir.convolution import CONVOLUTION
 from jaxmle.ir.operations import FACTORISING, uses
 from jaxmle.model.binding import CLUSTERS, FACTORS, FREQUENCIES, WEIGHTS
@@ -119,6 +119,12 @@ class Likelihood:
         if self.joint:
             return self.joint.factorises
         return any(uses(op, FACTORISING) for op in self.traced.program.ops)
+
+    @functools.cached_property
+    def recurs(self) -> bool:
+        """Whether W needs a long loop whose every step waits for the one before."""
+        ops = (op for op in self.program.needed(self.rows) if self.moving & set(op.outputs))
+        return any(scans.is_long_recursion(self.program, op) for op in ops)
 
     @functools.cached_property
     def convolves(self) -> bool:
