@@ -39,12 +39,12 @@ def ascend_in_blocks(
     """
     problem, dtype, size = blocks.problem, blocks.dtype, blocks.problem.layout.size
     executables, plan = problem.executables, problem.executables.fastest
-    is_bundled = blocks.on_cpu and not blocks.devices and kernels.takes_lanewise_steps(size, width)
+    is_bundled = _suits_bundles(blocks, len(fits), width)
     kernel, per_call = (
         (kernels.ascend_blocks, BLOCKS_PER_CALL) if is_bundled else (kernels.ascend, 1)
     )
     program = executables.kernel(kernel, plan, problem.per_fit, per_call * width)
-    is_brief = width == 1 and not known
+    is_brief = width == 1 and not known and not is_bundled
     is_brief &= executables.seconds(plan.jets) < policy.STEP_SECONDS / 100
     if is_brief and problem.fits is None and executables.verified:
         executables.small_loop = program
@@ -82,6 +82,17 @@ def ascend_in_blocks(
 
     run(np.arange(len(fits)), haste)
     return rows
+
+
+def _suits_bundles(blocks: Blocks, count: int, width: int) -> bool:
+    """Whether a call would cost about as much as its block, and so should get several."""
+    problem, executables = blocks.problem, blocks.problem.executables
+    if not blocks.on_cpu or blocks.devices:
+        return False
+    if width > 1:
+        return kernels.takes_lanewise_steps(problem.layout.size, width)
+    is_quick = executables.seconds(executables.fastest.jets) < policy.STEP_SECONDS
+    return is_quick and not problem.likelihood.recurs and (problem.fits is not None or count > FEW)
 
 
 def width_for(blocks: Blocks, count: int, widest: int) -> int:

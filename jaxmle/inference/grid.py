@@ -10,6 +10,9 @@ from jaxmle.inference.root_search import interval_ends
 
 MARGIN = 0.15  # beyond the outermost level, as a fraction of its distance from the maximum
 MOST_ELEMENTS = 2**27  # of the matrices of a grid's inner fits: 1 GB
+# On so many rows, a few fits that foretell the others save more time than they take.
+PILOT_FITS, COSTLY_ROWS = 32, 1000
+PILOT_DEGREE, PILOT_MISFIT = 3, 0.1  # of their polynomial, and how far it may miss one, in errors
 
 
 class Grid(NamedTuple):
@@ -107,6 +110,8 @@ def evaluate(
         values = profiler.values_at(points)
         impossible = ~np.isfinite(values)
     else:
+        if len(flat) >= 8 * PILOT_FITS and profiler.problem.likelihood.largest >= COSTLY_ROWS:
+            points = _improved_starts(profiler, points, flat, pinned)
         found = profiler.maximise(points, pinned, fits)
         impossible = _repair(profiler, found, pinned, shape, top.loglik[0] - 2 * drop - 1)
         values = np.where(found.good, found.value, np.where(impossible, -np.inf, np.nan))
@@ -116,6 +121,25 @@ def evaluate(
         impossible.reshape(shape),
         points.reshape(*shape, -1),
     )
+
+
+def _improved_starts(
+    profiler: Profiler, starts: np.ndarray, coordinates: np.ndarray, pinned: np.ndarray
+) -> np.ndarray:
+    """By a polynomial in the coordinates through a few fits, if it describes them well."""
+    some = np.linspace(0, len(starts) - 1, PILOT_FITS).astype(int)
+    pilots = profiler.maximise(starts[some], pinned, np.zeros_like(some))
+    if not pilots.smooth.all():
+        return starts
+    scaled = (coordinates - coordinates.mean(axis=0)) / np.ptp(coordinates, axis=0)
+    powers = [
+        p for p in np.ndindex(*[PILOT_DEGREE + 1] * scaled.shape[1]) if sum(p) <= PILOT_DEGREE
+    ]
+    monomials = np.prod(scaled[:, None] ** np.array(powers), axis=2)
+    shifts = monomials @ np.linalg.lstsq(monomials[some], pilots.x - starts[some])[0]
+    improved = np.where(pinned, starts, starts + shifts)
+    misses = abs(improved[some] - pilots.x)[:, ~pinned] / profiler.scales()[0, ~pinned]
+    return improved if (misses < PILOT_MISFIT).all() else starts
 
 
 def _repair(

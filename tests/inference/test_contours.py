@@ -5,6 +5,7 @@ from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 
 import jaxmle as jm
+from jaxmle.engine import compile as policy
 
 COVARIANCE = np.array([[4, 1.2, -1], [1.2, 1, 0.1], [-1, 0.1, 2]])
 
@@ -106,3 +107,21 @@ def test_better_maximum_is_reported():
 def test_bad_options(options, match):
     with pytest.raises(ValueError, match=match):
         bowl_fit().contour("a", "b", **options)
+
+
+@pytest.mark.parametrize("hot", [False, True])
+def test_a_profiled_grid_on_many_rows(hot, monkeypatch):
+    """The best scale at each point is the root mean square of its residuals."""
+    monkeypatch.setattr(policy, "HOT_SECONDS", -1 if hot else np.inf)
+    monkeypatch.setattr(policy, "FUSE_SECONDS", np.inf)
+    x = np.linspace(-1, 1, 9000)
+    y = np.random.default_rng(0).normal(1 + 2 * x)
+
+    def line(x, y, a, b, scale):
+        return norm.logpdf(y, a + b * x, scale)
+
+    fit = jm.fit(line, {"x": x, "y": y}, {"a": 0, "b": 1, "scale": 2})
+    found = fit.contour("a", "b", size=17)
+    variances = np.mean((y - found.x[:, None] - found.y[:, None, None] * x) ** 2, axis=2)
+    expected = -len(x) / 2 * np.log(variances / fit.values["scale"] ** 2)
+    assert_allclose(found.delta_w, expected, atol=1e-6)
