@@ -32,7 +32,7 @@ SEPARATE_KERNELS: dict[str, object] = {
     "xla_disable_hlo_passes": "small-while-loop-hoisting,cpu-parallel-task-assigner"
 }
 
-# XLA would hand short sums to a library that wakes its threads for each, at 30 times their cost.
+# XLA would hand short sums to a library that wakes its threads for each, which takes far longer.
 OWN_SUMS: dict[str, object] = {"xla_disable_hlo_passes": "dot-library-rewriter"}
 
 # Where the rules of mathematical functions live. Elsewhere in JAX, a rule may wrap a user's.
