@@ -18,7 +18,7 @@ from jaxmle.ir.derivatives import lower_triangle
 from jaxmle.ir.program import Values
 from jaxmle.model.checks import has_invalid_values
 from jaxmle.objective import verification
-from jaxmle.objective.objective import FINISHED, SHARE
+from jaxmle.objective.block_loop import FINISHED, SHARE
 from jaxmle.objective.plan import INVALID, Plan
 from jaxmle.solver.arrays import Numeric, take
 from jaxmle.solver.records import QuadraticModel, SolverOptions, as_model

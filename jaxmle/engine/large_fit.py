@@ -8,7 +8,7 @@ import numpy as np
 from jaxmle.engine.kernels import Ascents
 from jaxmle.ir.program import Values
 from jaxmle.model.data import aligned_empty
-from jaxmle.objective.objective import rows_key
+from jaxmle.objective.block_loop import rows_key
 from jaxmle.objective.plan import Plan
 from jaxmle.solver.records import ASCENT_OPTIONS, SolverOptions
 from jaxmle.solver.solution import STEPS, from_rows

@@ -11,6 +11,7 @@ from jaxmle.distributions import Distribution, Poisson
 from jaxmle.ir import analysis, scans, symmetry
 from jaxmle.ir.convolution import CONVOLUTION
 from jaxmle.ir.operations import FACTORISING, uses
+from jaxmle.ir.program import Op
 from jaxmle.model.binding import CLUSTERS, FACTORS, FREQUENCIES, WEIGHTS
 from jaxmle.model.parameters import Layout
 from jaxmle.model.structure import Structure
@@ -68,8 +69,11 @@ class Likelihood:
         """Roughly how many elements one evaluation of W computes."""
         if self.joint:
             return self.joint.work * self.traced.repeats
-        ops = self.program.needed(self.rows)
-        return analysis.work(self.program, (op for op in ops if self.moving & set(op.outputs)))
+        return analysis.work(self.program, self._moving_ops())
+
+    def _moving_ops(self) -> list[Op]:
+        """The operations of W that depend on a free parameter."""
+        return [op for op in self.program.needed(self.rows) if self.moving & set(op.outputs)]
 
     @functools.cached_property
     def indexed_lengths(self) -> dict[int, int]:
@@ -123,8 +127,7 @@ class Likelihood:
     @functools.cached_property
     def recurs(self) -> bool:
         """Whether W needs a long loop whose every step waits for the one before."""
-        ops = (op for op in self.program.needed(self.rows) if self.moving & set(op.outputs))
-        return any(scans.is_long_recursion(self.program, op) for op in ops)
+        return any(scans.is_long_recursion(self.program, op) for op in self._moving_ops())
 
     @functools.cached_property
     def convolves(self) -> bool:

@@ -15,7 +15,8 @@ from jaxmle.ir.row_blocks import Part
 from jaxmle.model.roles import Role
 from jaxmle.model.samples import Sample, same_rows
 from jaxmle.model.terms import Term
-from jaxmle.objective.objective import Objective, counted
+from jaxmle.objective.block_loop import counted
+from jaxmle.objective.objective import Objective
 from jaxmle.solver.arrays import Numeric, pairs
 from jaxmle.solver.linalg import inverse_of
 
