@@ -132,7 +132,9 @@ class Ratio(NamedTuple):
 
 def off_the_pole(x: Array, y: Array) -> Array:
     """`y`, or 1 where both are zero, so that x log y and x / y are zero there."""
-    return jnp.where((x == 0) & (y == 0), 1, y)
+    # XLA would lift each `x == 0` out of a fit's loop on its own, and then not see that the
+    # divisions that follow are the same.
+    return jnp.where((x == y) & (y == 0), 1, y)
 
 
 # Dividing by y twice, and never by its square, keeps 0 / y² at 0 for tiny y.

@@ -44,6 +44,10 @@ class Blocks:
         def take(array: Numeric, dtype: np.dtype) -> Numeric:
             if isinstance(array, jax.Array) and not self.on_cpu and not self.devices:
                 return jnp.take(array, padded(fits, width, fits.dtype), axis=0).astype(dtype)
+            # The fits that follow can stand in for padding, so that nothing is copied.
+            if isinstance(index, slice) and type(array) is np.ndarray and array.dtype == dtype:
+                if len(rows := array[index.start :][:width]) == width:
+                    return self.spread(rows)
             rows = np.asarray(array[index]) if isinstance(array, Lazy) else np.asarray(array)[index]
             return self.spread(padded(rows, width, dtype))
 

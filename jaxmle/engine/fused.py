@@ -7,12 +7,13 @@ import numpy as np
 
 from jaxmle.engine import compile as policy
 from jaxmle.engine import kernels, precision
-from jaxmle.engine.blocks import CORES, Blocks, as_slice, padded
+from jaxmle.engine.blocks import CORES, Blocks, as_slice
 from jaxmle.engine.executor import shared_rows
-from jaxmle.engine.kernels import BLOCKS_PER_CALL, Ascents, Haste
+from jaxmle.engine.kernels import Ascents, Haste
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import Progress
 from jaxmle.ir.program import Values
+from jaxmle.model.data import aligned_empty
 from jaxmle.solver.arrays import Numeric, take
 from jaxmle.solver.ascent import DEFERRED, RUNNING
 from jaxmle.solver.records import SolverOptions
@@ -20,6 +21,9 @@ from jaxmle.solver.solution import STATUS, Solution, from_rows, row_length
 
 FEW = 8  # lanes of one set of data, which run one after another and not as a block
 GPU_WIDTHS = (2**8, 2**14)  # beside the widest; each takes a compilation of its own
+# On a CPU, a call of a lanewise program costs as much as a block or two, because XLA allocates a
+# buffer for each operation. So it gets about this many lanes, in a number of blocks within limits.
+LANES_PER_CALL, BLOCKS_PER_CALL = 2**13, (8, 32)
 MOST_POLLS = 1000
 _give_way = getattr(os, "sched_yield", lambda: None)  # in case the fit waits for this core
 
@@ -40,9 +44,8 @@ def ascend_in_blocks(
     problem, dtype, size = blocks.problem, blocks.dtype, blocks.problem.layout.size
     executables, plan = problem.executables, problem.executables.fastest
     is_bundled = _suits_bundles(blocks, len(fits), width)
-    kernel, per_call = (
-        (kernels.ascend_blocks, BLOCKS_PER_CALL) if is_bundled else (kernels.ascend, 1)
-    )
+    kernel = kernels.ascend_blocks if is_bundled else kernels.ascend
+    per_call = _blocks_per_call(width) if is_bundled else 1
     program = executables.kernel(kernel, plan, problem.per_fit, per_call * width)
     is_brief = width == 1 and not known and not is_bundled
     is_brief &= executables.seconds(plan.jets) < policy.STEP_SECONDS / 100
@@ -56,16 +59,20 @@ def ascend_in_blocks(
 
         def work(some: slice) -> None:
             place = as_slice(lanes[some])
-            block = Ascents(*[part[place] for part in ascents]).rows(haste)
-            if (count := len(block)) < per_call * width:
-                block = padded(block, per_call * width, dtype)
-                # A start of NaN ends a spare lane at once.
-                block[count:, 0], block[count:, -1] = np.nan, Haste.SPARE
-            found = program(blocks.inputs(fits[place], len(block)), known, blocks.spread(block))
-            rows[place] = _fetched(found, is_brief)[:count]
+            part, count = Ascents(*[field[place] for field in ascents]), len(lanes[some])
+            block = _requests(part, haste, per_call * width, dtype)
+            inputs = blocks.inputs(fits[place], len(block))
+            if is_bundled:
+                found = program(inputs, known, block.T.reshape(-1, per_call, width))
+                rows[place] = np.asarray(found).reshape(-1, len(block)).T[:count]
+            else:
+                found = program(inputs, known, blocks.spread(block))
+                rows[place] = _fetched(found, is_brief)[:count]
             progress.block(count)
 
-        share = width * min(-(-len(lanes) // (width * CORES)), per_call) or width
+        # Every core gets the same number of calls, and every call about the same number of blocks.
+        calls = CORES * -(-len(lanes) // (width * per_call * CORES))
+        share = width * -(-len(lanes) // (width * calls)) if calls else width
         blocks.run(work, len(lanes), share, threaded=not is_brief or len(lanes) > FEW)
         if not haste or width == 1:
             return
@@ -82,6 +89,22 @@ def ascend_in_blocks(
 
     run(np.arange(len(fits)), haste)
     return rows
+
+
+def _requests(ascents: Ascents, haste: Haste, lanes: int, dtype: np.dtype) -> np.ndarray:
+    """`Ascents.rows`, with spare lanes to make up so many. In memory they go column by column."""
+    count, size = ascents.x0.shape
+    block = aligned_empty((kernels.lengths(kernels.ascend, size)[0], lanes), dtype).T
+    np.concatenate(ascents, axis=1, out=block[:count, :-1])
+    block[:count, -1], block[count:] = haste, block[0]
+    # A start of NaN ends a spare lane at once.
+    block[count:, 0], block[count:, -1] = np.nan, Haste.SPARE
+    return block
+
+
+def _blocks_per_call(width: int) -> int:
+    fewest, most = BLOCKS_PER_CALL
+    return fewest if width == 1 else min(max(LANES_PER_CALL // width, fewest), most)
 
 
 def _suits_bundles(blocks: Blocks, count: int, width: int) -> bool:

@@ -35,9 +35,7 @@ DEFERRABLE = 32  # one lane in so many may be left for later if it holds up a st
 # LLVM does not vectorise a loop over more than 250 arrays, and soon after that XLA takes minutes
 # to compile it. A lanewise step with more parameters would have that many.
 MOST_LANEWISE_PARAMETERS = 8
-# On a CPU, a call of a lanewise program costs half a millisecond, in which XLA allocates a buffer
-# for each operation. So it gets several blocks, and they must be wide.
-FEWEST_LANEWISE_LANES, BLOCKS_PER_CALL = 48, 8
+FEWEST_LANEWISE_LANES = 48  # of a block, to repay the many small operations of such a step
 
 
 class Data(NamedTuple):
@@ -168,8 +166,9 @@ class Ascents(NamedTuple):
     options: Numeric  # the first `ASCENT_OPTIONS` of `SolverOptions`
     unit: Numeric  # a column that W is divided by
 
-    def rows(self, haste: Haste = Haste.NONE) -> Numeric:
-        column = np.full((len(self.x0), 1), haste.value, self.x0.dtype)
+    def rows(self) -> Numeric:
+        """The last column is each lane's `Haste`."""
+        column = np.full((len(self.x0), 1), Haste.NONE.value, self.x0.dtype)
         return array_module(*self).concatenate([*self, column], axis=1)
 
     @staticmethod
@@ -228,20 +227,26 @@ def ascend(data: Data, requests: Array) -> Array:
 
 
 def ascend_blocks(data: Data, requests: Array) -> Array:
-    """`ascend` for BLOCKS_PER_CALL blocks in turn. Those that are all spare are skipped."""
-    width, size = len(requests) // BLOCKS_PER_CALL, data.plan.likelihood.layout.size
+    """`ascend` for several blocks in turn. Those that are all spare are skipped.
 
-    def run(block: Array, rows: Array) -> Array:
+    The requests and the answers have the axes (column, block, lane), so nothing is transposed.
+    """
+    (_, blocks, width), size = requests.shape, data.plan.likelihood.layout.size
+
+    def run(block: Array, answers: Array) -> Array:
         def cut(array: Array) -> Array:
-            return lax.dynamic_slice_in_dim(array, block * width, width)
+            # XLA vectorises what reads a slice only if that has a single axis.
+            flat = lax.dynamic_index_in_dim(array.reshape(blocks, -1), block, 0, False)
+            return flat.reshape(width, *array.shape[1:])
 
         inputs = [cut(a) if own else a for a, own in zip(data.inputs, data.per_fit, strict=True)]
-        found = ascend(data._replace(inputs=inputs), cut(requests))
-        return lax.dynamic_update_slice_in_dim(rows, found, block * width, 0)
+        some = lax.dynamic_index_in_dim(requests, block, 1, False)
+        found = ascend(data._replace(inputs=inputs), some.T)
+        return lax.dynamic_update_index_in_dim(answers, found.T, block, 1)
 
-    used = jnp.sum(requests[::width, -1] != Haste.SPARE.value, dtype=np.int32)
-    rows = jnp.zeros((len(requests), row_length(size)), requests.dtype)
-    return lax.fori_loop(np.int32(0), used, run, rows)
+    used = jnp.sum(requests[-1, :, 0] != Haste.SPARE.value, dtype=np.int32)
+    answers = jnp.zeros((row_length(size), blocks, width), requests.dtype)
+    return lax.fori_loop(np.int32(0), used, run, answers)
 
 
 def lengths(kernel: Kernel, size: int) -> tuple[int, int]:

@@ -103,7 +103,8 @@ class Layout:
                 parts.append(flat[..., _selector(free)])
         leading = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
         parts = [xp.broadcast_to(part, (*leading, part.shape[-1])) for part in parts]
-        return xp.concatenate(parts, axis=-1) if parts else np.zeros(0, dtype)
+        # NumPy is slow along a short last axis, so a batch lies in memory a column at a time.
+        return xp.concatenate([part.T for part in parts]).T if parts else np.zeros(0, dtype)
 
     def unpack(self, vector: Numeric, rest: Sequence[Numeric]) -> list[Numeric]:
         """One array per slot. Scalars that are not free come from `rest`."""
