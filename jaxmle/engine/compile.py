@@ -208,7 +208,7 @@ class Executables:
                 options = self._for_few_calls()
             if kernel is kernels.ascend_blocks:
                 options = options | compat.SEPARATE_KERNELS
-            elif plan.jets and not is_general:
+            elif plan.jets and (width > 1 or not is_general):
                 options = options | compat.OWN_SUMS
             if not self.devices or width == 1:
                 return self._jit(program, options)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import math
 import numbers
 import weakref
 from collections.abc import Hashable, Mapping
@@ -118,7 +119,7 @@ def is_readable(array: Numeric) -> bool:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + ALIGNMENT, np.uint8)
     offset = -memory.ctypes.data % ALIGNMENT
     return memory[offset : offset + size].view(dtype).reshape(shape)
