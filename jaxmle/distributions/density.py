@@ -181,16 +181,18 @@ class Density(Distribution):
         """NaN unless a finer rule, with edges at the values too, gives the same integral."""
         frozen = lax.stop_gradient(self)
         edges = [frozen.edges, (frozen.edges[1:] + frozen.edges[:-1]) / 2]
+        # A batch trusts its shortcut only if that passes a far stricter test.
+        eps = float(jnp.finfo(self.edges.dtype).eps)
         if self.batch_shape:
             error = frozen._change(_sorted(jnp.concatenate(edges)))
+            quick = error / eps**0.25
         else:
             places = jnp.zeros(0, self.edges.dtype) if value is None else frozen._places_of(value)
             even = np.linspace(0, 1, CHECK_PANELS + 1, dtype=self.edges.dtype)
             error = frozen._change(_sorted(jnp.concatenate([*edges, even, places])))
-            # A smooth shape also passes a test that needs neither the adaptation nor a sort.
-            quick = frozen._change(jnp.asarray(even)) + frozen._spikes(places)
-            error = exact_or_shortcut(error, quick)
-        accurate = error < 10 * jnp.finfo(error.dtype).eps ** 0.5
+            # A smooth shape needs neither the adaptation nor a sort for it.
+            quick = frozen._change(jnp.asarray(even)) / eps**0.25 + frozen._spikes(places)
+        accurate = exact_or_shortcut(error, quick) < 10 * eps**0.5
         return nan_unless(accurate & (self.low < self.high), "INTEGRAL")
 
     def _places_of(self, value: Array) -> Array:

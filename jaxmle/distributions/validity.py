@@ -22,6 +22,6 @@ def nan_unless(holds: Array, cause: str) -> Array:
 def exact_or_shortcut(exact: Array, shortcut: Array) -> Array:
     """`exact`. A batch finds this call by its name, and takes its first steps with `shortcut`.
 
-    A fit whose W then differs from the exact one is done again.
+    A fit that then fails a check, and whose W differs from the exact one, is done again.
     """
     return exact

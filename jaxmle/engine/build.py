@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxmle.engine import latent_inputs, placement, precision
 from jaxmle.engine.arguments import Arguments, arguments_of
-from jaxmle.engine.compile import executables_for
+from jaxmle.engine.compile import Trace, executables_for
 from jaxmle.engine.problem import Problem, Settings
 from jaxmle.model import binding, checks
 from jaxmle.model.binding import Entry
@@ -24,7 +24,7 @@ from jaxmle.model.bounds import (
 )
 from jaxmle.model.closures import with_masks
 from jaxmle.model.data import Each, column_names, numeric, owned
-from jaxmle.model.tracing import Form, Slot, TracedModel, trace
+from jaxmle.model.tracing import Form, Slot, trace
 from jaxmle.solver.arrays import Numeric, array_module
 
 
@@ -77,7 +77,8 @@ def update_problem(problem: Problem, x: Numeric, data: Any, start: Any, fixed: A
             binding.refuse_twice(name, arguments.parameters, "start")
             arguments.data[name] = binding.column(name, _as_before(problem, name, data[name]))
         arguments.settings = _with_unread(arguments.settings, data)
-        return assemble(arguments, problem.bounds, problem)
+        traced = problem.likelihood.traced
+        return assemble(arguments, problem.bounds, Trace(traced.joint or traced, problem.inputs))
 
 
 def _with_unread(settings: Settings, data: Any) -> Settings:
@@ -90,7 +91,7 @@ def _with_unread(settings: Settings, data: Any) -> Settings:
     return settings._replace(sources=(kept, *settings.sources[-1:]))
 
 
-def assemble(arguments: Arguments, bounds: BoundsByLabel, earlier: Problem | None) -> Problem:
+def assemble(arguments: Arguments, bounds: BoundsByLabel, earlier: Trace | None) -> Problem:
     settings, entries = arguments.settings, arguments.entries()
     count = _count_fits(arguments, bounds)
     free = tuple(map(arguments.free, arguments.slots()))
@@ -100,7 +101,7 @@ def assemble(arguments: Arguments, bounds: BoundsByLabel, earlier: Problem | Non
         latent_inputs.check_arguments(arguments, bounds)
     same_trace = earlier is not None and _still_fits(arguments, free, earlier)
     if earlier and same_trace:
-        traced = earlier.likelihood.traced.joint or earlier.likelihood.traced
+        traced = earlier.model
         constants = list(earlier.inputs[len(traced.slots) : len(traced.program.inputs)])
     else:
         parameters, data = arguments.in_order()
@@ -245,9 +246,9 @@ def _as_before(problem: Problem, name: str, value: Any) -> Any:
     return Each(value) if np.ndim(value) == problem.inputs[position].ndim else value
 
 
-def _still_fits(arguments: Arguments, free: Sequence[Sequence[int]], earlier: Problem) -> bool:
-    """Whether the earlier trace is a trace of this arguments too."""
-    traced: TracedModel = earlier.likelihood.traced.joint or earlier.likelihood.traced
+def _still_fits(arguments: Arguments, free: Sequence[Sequence[int]], earlier: Trace) -> bool:
+    """Whether the earlier trace is a trace of these arguments too."""
+    traced = earlier.model
     structures = [tuple((a.name, a.structure) for a in group) for group in arguments.in_order()]
     if structures != [traced.parameters, traced.data]:
         return False

@@ -72,6 +72,13 @@ class Placed(NamedTuple):
     undivided: bool  # whether all the rows of a fit are on one device
 
 
+class Trace(NamedTuple):
+    """An earlier trace, which new numbers of the same shapes can use."""
+
+    model: TracedModel
+    inputs: tuple[Numeric, ...]  # what it closed over comes last
+
+
 class RecentlyUsed[Key, Value](collections.OrderedDict[Key, Value]):
     """A dict that forgets the entry that has gone unused for longest."""
 
@@ -104,6 +111,7 @@ class Executables:
         self.fused_widths = set[int]()
         # For `fused.ascend_small`.
         self.small_loop: Callable[[Inputs, Values, Numeric], Array] | None = None
+        self.derived = RecentlyUsed[Hashable, list[Trace]](CACHED_VARIANTS)  # for `derive_problem`
         self._programs = RecentlyUsed[Hashable, Callable[..., Any]](CACHED_PROGRAMS)
 
     @property
@@ -206,10 +214,11 @@ class Executables:
             is_general = kernel not in (kernels.ascend, kernels.ascend_blocks, kernels.expand)
             if kernel is kernels.along_pair or (width == 1 and is_general):
                 options = self._for_few_calls()
-            if kernel is kernels.ascend_blocks:
-                options = options | compat.SEPARATE_KERNELS
-            elif plan.jets and (width > 1 or not is_general):
-                options = options | compat.OWN_SUMS
+            passes = compat.SEPARATE_KERNELS if kernel is kernels.ascend_blocks else ()
+            if plan.jets and (width > 1 or not is_general):
+                passes += compat.OWN_SUMS
+            if passes:
+                options = options | compat.without(passes)
             if not self.devices or width == 1:
                 return self._jit(program, options)
             specs = tuple(SPLIT if own else WHOLE for own in per_fit), WHOLE, SPLIT

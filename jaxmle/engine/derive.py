@@ -11,14 +11,18 @@ import numpy as np
 from jaxmle.engine import precision
 from jaxmle.engine.arguments import arguments_of, as_data
 from jaxmle.engine.build import assemble, update_problem
+from jaxmle.engine.compile import Trace
 from jaxmle.engine.driver import evaluated
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.ragged import build_source
 from jaxmle.engine.record import Record
+from jaxmle.ir.fingerprint import Reader
 from jaxmle.model import binding
 from jaxmle.model.binding import FACTORS, Model, Signature
 from jaxmle.model.terms import Observed, constraint
 from jaxmle.solver.arrays import Numeric, lenient_promotion
+
+MOST_REMEMBERED = 2**16  # numbers that a model closes over, if its derived traces are to be kept
 
 Terms = dict[str | None, Any]
 Change = Callable[[Terms, dict[str, Any]], Terms]  # of the terms, and of all arguments by name
@@ -30,11 +34,13 @@ def derive_problem(
     change: Change,
     data: Mapping[str, Any] | None = None,
     parameters: Mapping[str, Any] | None = None,
+    kind: str | None = None,
     **settings: Any,
 ) -> Problem:
     """The changed model, started at `x`. The user's own function is not called again.
 
-    New parameters come last in the vector.
+    New parameters come last in the vector. Changes of one `kind` must be the same function, which
+    is then traced only once.
     """
     data, parameters = data or {}, parameters or {}
     traced = problem.likelihood.traced
@@ -60,7 +66,20 @@ def derive_problem(
         changed.parameters |= {
             name: binding.parameter(name, value, "start") for name, value in parameters.items()
         }
-        return assemble(changed, problem.bounds, None)
+        constants = problem.inputs[len(traced.slots) :]
+        if kind is None or sum(array.size for array in constants) > MOST_REMEMBERED:
+            return assemble(changed, problem.bounds, None)
+        last = problem.executables.derived.fetch((kind, Reader().freeze(constants)), list)
+        derived = assemble(changed, problem.bounds, next(iter(last), None))
+        last[:] = [_without_data(derived)]
+        return derived
+
+
+def _without_data(problem: Problem) -> Trace:
+    """A single number stays, because the trace may depend on it."""
+    traced, inputs = problem.likelihood.traced, problem.inputs
+    given = (None if np.ndim(array) else array for array in inputs[: len(traced.slots)])
+    return Trace(traced, (*given, *inputs[len(traced.slots) :]))
 
 
 def signature_with(model: Model, names: Sequence[str]) -> Signature:

@@ -113,21 +113,29 @@ class HostExecutor(Executor):
         if (cheaper := self._with_shortcuts()) is None:
             return self._ascents(fits, ascents)
         rows = cheaper._ascents(fits, ascents)
-        end = from_rows(rows, self.size)
+        end, unsure = from_rows(rows, self.size), np.arange(len(fits))
+        # An integral's shortcut brings a check of its own, but a convolution's does not.
+        if self.likelihood.program.checks and not self.likelihood.convolves:
+            passed = Executor.failed_checks(cheaper, fits, end.x) == 0
+            self.passed[fits[passed]], unsure = end.x[passed], unsure[~passed]
+        loglik = end.loglik[unsure]
         with np.errstate(invalid="ignore"):
-            gap = abs(self.values(fits, end.x) - end.loglik)
-            is_exact = gap <= SAME_HEIGHT + noise(end.loglik, np.zeros_like(gap))
-        if len(again := np.flatnonzero(~is_exact)):
+            gap = abs(self.values(fits[unsure], end.x[unsure]) - loglik)
+            is_exact = gap <= SAME_HEIGHT + noise(loglik, np.zeros_like(gap))
+        if len(again := unsure[~is_exact]):
             rows[again] = self._ascents(fits[again], take(ascents, again))
         return rows
 
+    @functools.cached_property
+    def passed(self) -> np.ndarray:
+        """For each fit of a batch, a point that is known to pass the model's checks, or NaN."""
+        return np.full((self.problem.fits or 0, self.size), np.nan, self.dtype)
+
     def failed_checks(self, fits: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """A batch needs the full checks only where those of its shortcuts fail."""
-        if self.problem.fits is None or (cheaper := self._with_shortcuts()) is None:
+        if self.problem.fits is None or not self.size:
             return super().failed_checks(fits, x)
-        failed = Executor.failed_checks(cheaper, fits, x)
-        if len(again := np.flatnonzero(failed)):
-            failed[again] = super().failed_checks(fits[again], x[again])
+        failed, new = np.zeros(len(fits), np.int32), (x != self.passed[fits]).any(axis=1)
+        failed[new] = super().failed_checks(fits[new], x[new])
         return failed
 
     def _with_shortcuts(self) -> HostExecutor | None:

@@ -187,7 +187,7 @@ def _with_values(problem: Problem, truth: np.ndarray, drawn: list[tuple[Any, Any
             for i, term in enumerate(terms)
         }
 
-    return derive_problem(problem, truth, replaced, data, batch=True)
+    return derive_problem(problem, truth, replaced, data, kind="toys", batch=True)
 
 
 def _simulated(

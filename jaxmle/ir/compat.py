@@ -28,12 +28,10 @@ QUICK_COMPILATION: dict[str, object] = {
 
 # XLA would join the kernels of a short loop into one, which it does not vectorise, and would
 # split large ones among threads, when every core already has a block of its own.
-SEPARATE_KERNELS: dict[str, object] = {
-    "xla_disable_hlo_passes": "small-while-loop-hoisting,cpu-parallel-task-assigner"
-}
+SEPARATE_KERNELS: tuple[str, ...] = ("small-while-loop-hoisting", "cpu-parallel-task-assigner")
 
 # XLA would hand short sums to a library that wakes its threads for each, which takes far longer.
-OWN_SUMS: dict[str, object] = {"xla_disable_hlo_passes": "dot-library-rewriter"}
+OWN_SUMS = ("dot-library-rewriter",)
 
 # Where the rules of mathematical functions live. Elsewhere in JAX, a rule may wrap a user's.
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -41,6 +39,11 @@ _LIBRARY = re.compile(
     re.escape(os.path.dirname(jax.__file__)) + r".*[/\\](lax|nn|numpy|ops|scipy)[/\\]|"
     + re.escape(_OURS)
 )  # fmt: skip
+
+
+def without(passes: tuple[str, ...]) -> dict[str, object]:
+    """The compiler's option that leaves out some of its passes."""
+    return {"xla_disable_hlo_passes": ",".join(passes)}
 
 
 def called_jaxpr(primitive: core.Primitive, params: Params) -> core.ClosedJaxpr | None:

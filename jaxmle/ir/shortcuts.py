@@ -1,7 +1,8 @@
 """A cheaper program that usually gives the same W, for the first ascent in a batch.
 
 Long convolutions go by FFT, and a `Density` is integrated by a fixed rule. Either can be wrong, so
-whoever uses this program must compare each fit's W with the original's.
+whoever uses this program must compare each fit's W with the original's, unless the only shortcuts
+are integrals and their checks pass.
 """
 
 import dataclasses
