@@ -53,7 +53,7 @@ def in_real_arithmetic(program: Program) -> Program:
             values = dict(zip(variables, arrays, strict=True))
             real, imag = rule(*(Parts(*map(values.get, parts)) for parts in given))
             found.append(Parts(0.0 if real is None and imag is None else real, imag))
-            dtype = np.finfo(kind.dtype).dtype
+            dtype = np.finfo(kind.dtype).dtype if is_complex(output) else kind.dtype
             return [jnp.full(kind.shape, part, dtype) for part in found[0] if part is not None]
 
         results = iter(builder.apply(function, variables))
@@ -79,6 +79,8 @@ def in_real_arithmetic(program: Program) -> Program:
 
 def _rule(program: Program, op: Op) -> Callable[..., Parts] | None:
     kinds = [program.kind(v) for v in op.outputs]
+    if op.name == "eq":
+        return _are_equal
     if kinds not in (["f"], ["c"]):
         return None
     if op.name == "integer_pow":
@@ -87,7 +89,7 @@ def _rule(program: Program, op: Op) -> Callable[..., Parts] | None:
         return (lambda z: z) if kinds == ["c"] else None
     if op.name in _RULES:
         return _RULES[op.name]
-    if op.name in LINEAR and op.name != "gather":
+    if op.name in LINEAR - {"gather"} or op.name == "stop_gradient":
         return functools.partial(_each_part, op, program)
     return None
 
@@ -139,6 +141,11 @@ def _product(a: Parts, b: Parts) -> Parts:
         _plus(_times(a.real, b.real), _minus(_times(a.imag, b.imag))),
         _plus(_times(a.real, b.imag), _times(a.imag, b.real)),
     )
+
+
+def _are_equal(a: Parts, b: Parts) -> Parts:
+    real, imag = map(jnp.equal, _filled(a), _filled(b), strict=True)
+    return Parts(real & imag)
 
 
 def _squared_modulus(z: Parts) -> Parts:

@@ -31,6 +31,7 @@ _FINITE = Constant.ZERO | Constant.OTHER
 _STEEP_AT_ZERO = {"cbrt", "log", "pow", "rsqrt", "sqrt"}
 _RESHAPING = {"broadcast_in_dim", "reshape", "squeeze"}
 _CHOOSING = {"max", "min", "select_n"}
+_KEEPING_ZERO = SUMS | {"abs", "complex", "convert_element_type", "imag", "real", "square"}
 # These cannot turn an infinity into a finite number.
 _KEEPING_INFINITY = SUMS | _RESHAPING | {"abs", "convert_element_type", "log", "mul", "square"}
 
@@ -73,8 +74,11 @@ def stop_constant_derivatives(builder: Builder, parameters: Collection[int]) -> 
 def _absorbs(op: Op, infinite: list[int]) -> bool:
     if op.name == "div":
         return op.inputs[1] in infinite
-    is_power = op.name == "integer_pow" and op.params["y"] > 0
-    return bool(infinite) and op.name not in _KEEPING_INFINITY and not is_power
+    return bool(infinite) and op.name not in _KEEPING_INFINITY and not _is_positive_power(op)
+
+
+def _is_positive_power(op: Op) -> bool:
+    return op.name == "integer_pow" and op.params["y"] > 0
 
 
 def _result(op: Op, kinds: list[Constant], literals: Collection[int]) -> Constant:
@@ -100,6 +104,12 @@ def _result(op: Op, kinds: list[Constant], literals: Collection[int]) -> Constan
         return result
     if not any(zero + infinite):
         return Constant.OTHER
+    # So 1 + k x, or 1 + (k x)², is never taken for a zero.
+    others = [kind for kind in kinds if kind != Constant.ZERO]
+    if not others and (op.name in _KEEPING_ZERO or _is_positive_power(op)):
+        return Constant.ZERO
+    if len(others) == 1 and op.name in SUMS | {"complex"}:
+        return others[0]
     inverts = op.name in ("log", "rsqrt") or (op.name == "integer_pow" and op.params["y"] < 0)
     reaches_infinity = any(infinite) or (inverts and zero[0])
     return _FINITE | Constant.INFINITE if reaches_infinity else _FINITE

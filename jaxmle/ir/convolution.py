@@ -6,15 +6,17 @@ only a shortcut; see `shortcuts.py`.
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 import scipy.fft
 from jax import Array, lax
 
 from jaxmle.ir.program import Op
 
 CONVOLUTION = "conv_general_dilated"
-LONGEST_SUMMED = 16  # elements of a kernel
+LONGEST_SUMMED, LARGEST_SUMMED = 16, 25  # elements of a kernel with one axis, and with more
 TOEPLITZ_BLOCK = 32  # results of a convolution that one row of a matrix product gives
 SHORTEST_FOR_FFT = 96  # elements of a kernel with one axis
 
@@ -22,8 +24,8 @@ SHORTEST_FOR_FFT = 96  # elements of a kernel with one axis
 def directly(op: Op, signal: Array, kernel: Array) -> Array:
     """Under `vmap`, XLA's convolution lets a NaN in one fit reach its neighbours. This does not."""
     is_line = _is_plain(op) and kernel.ndim == 3
-    if is_line and kernel.size <= LONGEST_SUMMED:
-        return _by_shifts(op.params["padding"][0], signal, kernel)
+    if _is_plain(op) and kernel.size <= (LONGEST_SUMMED if is_line else LARGEST_SUMMED):
+        return _by_shifts(op.params["padding"], signal, kernel)
     good_signal, good_kernel = (jnp.isfinite(array) for array in (signal, kernel))
     finite = jnp.where(good_signal, signal, 0), jnp.where(good_kernel, kernel, 0)
     if is_line:
@@ -47,7 +49,7 @@ def suits_fft(op: Op) -> bool:
     if op.name != CONVOLUTION or not _is_plain(op) or op.kinds[1].dtype.kind != "f":
         return False
     kernel = op.kinds[1]
-    return kernel.ndim > 3 or kernel.size >= SHORTEST_FOR_FFT
+    return kernel.size > LARGEST_SUMMED if kernel.ndim > 3 else kernel.size >= SHORTEST_FOR_FFT
 
 
 def by_fft(op: Op, signal: Array, kernel: Array) -> Array:
@@ -63,10 +65,11 @@ def by_fft(op: Op, signal: Array, kernel: Array) -> Array:
     return lax.pad(result, jnp.zeros((), result.dtype), [(0, 0, 0), (0, 0, 0), *cuts])
 
 
-def _by_shifts(padding: tuple[int, int], signal: Array, kernel: Array) -> Array:
-    padded = lax.pad(signal, jnp.zeros((), signal.dtype), [(0, 0, 0), (0, 0, 0), (*padding, 0)])
-    count = padded.shape[-1] - kernel.size + 1
-    shifted = (padded[..., i : i + count] * kernel[0, 0, i] for i in range(kernel.size))
+def _by_shifts(paddings: Sequence[tuple[int, int]], signal: Array, kernel: Array) -> Array:
+    ends = [(0, 0, 0), (0, 0, 0), *((*padding, 0) for padding in paddings)]
+    padded = lax.pad(signal, jnp.zeros((), signal.dtype), ends)
+    counts = np.subtract(padded.shape, kernel.shape) + 1
+    shifted = (lax.slice(padded, at, counts + at) * kernel[at] for at in np.ndindex(kernel.shape))
     return functools.reduce(jnp.add, shifted)
 
 

@@ -55,11 +55,13 @@ def _apply(
 ) -> None:
     """Enter the values and the jets of one operation's results."""
     arguments = [values[v] for v in op.inputs]
+    incoming = [jets.get(v, CONSTANT) for v in op.inputs]
+    if _spreads_array(program, op) and incoming[0].first:
+        arguments, incoming = jax.tree.map(_finished, (arguments, incoming))
     results = op(*arguments)
     values.update(zip(op.outputs, results, strict=True))
     if not any(v in active for v in op.outputs):
         return
-    incoming = [jets.get(v, CONSTANT) for v in op.inputs]
     is_real = all(program.kind(v) != "c" for v in op.inputs + op.outputs)
     if is_real and op.name in LINEAR - SUMS:
         jets.update(zip(op.outputs, _linear(op, arguments, incoming), strict=True))
@@ -71,6 +73,17 @@ def _apply(
             values[v], jets[v] = value, jet
     else:
         jets.update(_by_transforms(op, arguments, incoming, active))
+
+
+def _spreads_array(program: Program, op: Op) -> bool:
+    """Whether it repeats an array along a new axis, as one row of an image is for all the others."""
+    is_broadcast = op.name == "broadcast_in_dim"
+    return is_broadcast and 1 < program.size(op.inputs[0]) < program.size(op.outputs[0])
+
+
+def _finished(array: Numeric) -> Numeric:
+    """XLA would otherwise work out a long formula, such as `erfc`, again for every repeat."""
+    return array if isinstance(array, np.ndarray) else lax.optimization_barrier(array)
 
 
 def propagate_via(

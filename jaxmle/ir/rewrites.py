@@ -20,9 +20,8 @@ from jaxmle.distributions.gamma import log_beta
 from jaxmle.distributions.special import xlog1py, xlogy
 from jaxmle.ir import compat, convolution, shortcuts
 from jaxmle.ir.program import Op, Program, Replacement, Shape
+from jaxmle.ir.scans import MANY_ROWS
 from jaxmle.ir.unroll import LONGEST
-
-MANY_SIDES = 1000  # of a linear system; for fewer, its speed hardly matters
 
 
 def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | None:
@@ -39,6 +38,8 @@ def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | Non
         return safer, op.inputs
     if op.name == convolution.CONVOLUTION:
         return functools.partial(convolution.directly, op), op.inputs
+    if op.name == "dot_general":
+        return _scaled_last(program, op, parameter_count)
     if op.name != "mul":
         return None
     for factor, other in (op.inputs, op.inputs[::-1]):
@@ -53,11 +54,27 @@ def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | Non
     return None
 
 
+def _scaled_last(program: Program, op: Op, parameter_count: int) -> Replacement | None:
+    """Python reads `a * X @ b` as `(a * X) @ b`, which would scale a whole matrix at every step."""
+    scaling = program.producers.get(op.inputs[0])
+    if not scaling or scaling.name != "mul" or op.kinds[0].size <= program.size(op.outputs[0]):
+        return None
+    factor, matrix = sorted(scaling.inputs, key=program.size)
+    moving = program.downstream(program.inputs[:parameter_count])
+    if program.shape(factor) or factor not in moving or matrix in moving:
+        return None
+    return functools.partial(_scaled_product, op), (factor, matrix, op.inputs[1])
+
+
+def _scaled_product(op: Op, factor: Array, matrix: Array, other: Array) -> Array:
+    return factor * op(matrix, other)[0]
+
+
 def _has_many_sides(op: Op) -> bool:
-    """Whether a call of `solve` has one small matrix, and very many right-hand sides."""
+    """Whether a call of `solve` has one small matrix, and many right-hand sides."""
     matrix, sides = (kind.shape for kind in op.kinds)
     is_plain = len(matrix) == len(sides) == 2 and matrix[0] == min(sides)
-    return is_plain and matrix[0] <= LONGEST and max(sides) >= MANY_SIDES
+    return is_plain and matrix[0] <= LONGEST and max(sides) >= MANY_ROWS
 
 
 def _by_inverse(shape: Shape, matrix: Array, sides: Array) -> Array:

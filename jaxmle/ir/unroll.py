@@ -31,6 +31,14 @@ class Along(NamedTuple):
 
     axis: int
     offset: int = 0
+    joined: tuple[int, ...] = ()  # further axes of the rows, which a reshape has flattened with it
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return self.axis, *self.joined
+
+    def length(self, rows: Shape) -> int:
+        return math.prod(rows[axis] for axis in self.axes)
 
 
 Index = tuple[int | Along, ...]
@@ -89,14 +97,14 @@ class Unrolled:
         return variable, tuple(0 if length == 1 else place for place, length in pairs)
 
     def _pick(self, array: Numeric, index: Index) -> Numeric:
-        axes = [place.axis for place in index if isinstance(place, Along)]
+        axes = _row_axes(index)
         if not axes and isinstance(array, np.ndarray):
             return array[(*index, ...)]
         starts = [place.offset if isinstance(place, Along) else place for place in index]
-        sizes = [self.rows[place.axis] if isinstance(place, Along) else 1 for place in index]
+        sizes = [place.length(self.rows) if isinstance(place, Along) else 1 for place in index]
         if tuple(sizes) != array.shape:
             array = lax.slice(array, starts, np.add(starts, sizes).tolist())
-        array = lax.squeeze(array, [i for i, place in enumerate(index) if isinstance(place, int)])
+        array = lax.reshape(array, [self.rows[axis] for axis in axes])
         if not axes:
             return array
         array = lax.transpose(array, np.argsort(axes).tolist())
@@ -106,12 +114,12 @@ class Unrolled:
         if op.name in _RULES:
             shapes = [self.program.shape(v) for v in op.inputs]
             result = self.program.shape(output)
-            return _RULES[op.name](_Request(op, shapes, result, output, index, self.longest))
+            request = _Request(op, shapes, result, output, index, self.longest, self.rows)
+            return _RULES[op.name](request)
         if not is_repeatable(op):
             return None
         # A costly function of one coordinate of an image is not repeated for every pixel.
-        count = sum(isinstance(place, Along) for place in index)
-        is_partial = 0 < count < sum(length > 1 for length in self.rows)
+        is_partial = 0 < len(_row_axes(index)) < sum(length > 1 for length in self.rows)
         if is_partial and op.name not in CHEAP and op.name != "div":
             return None
 
@@ -133,6 +141,7 @@ class _Request(NamedTuple):
     output: int
     at: Index
     longest: int
+    rows: Shape
 
     def moved(self, index: Sequence[int | Along], argument: int = 0) -> Recipe:
         """The element is one of an argument's."""
@@ -142,6 +151,10 @@ class _Request(NamedTuple):
         """All those on some axes of the first argument; none if they are too many."""
         lengths = [self.shapes[0][axis] for axis in axes]
         return list(np.ndindex(*lengths)) if math.prod(lengths) <= self.longest else []
+
+
+def _row_axes(index: Sequence[int | Along]) -> list[int]:
+    return [axis for place in index if isinstance(place, Along) for axis in place.axes]
 
 
 def _merged(rank: int, given: dict[int, int | Along], rest: Iterator[int | Along]) -> Index:
@@ -158,7 +171,7 @@ def _replaced(index: Index, axis: int, place: int | Along) -> Index:
 
 
 def _shifted(place: int | Along, by: int) -> int | Along:
-    return Along(place.axis, place.offset + by) if isinstance(place, Along) else place + by
+    return place._replace(offset=place.offset + by) if isinstance(place, Along) else place + by
 
 
 def _broadcast(r: _Request) -> Recipe:
@@ -170,18 +183,34 @@ def _transpose(r: _Request) -> Recipe:
 
 
 def _reshape(r: _Request) -> Recipe | None:
-    """The axes of the rows must come through whole."""
-    source, kept = r.shapes[0], dict[int, int | Along]()
-    starts = {(math.prod(source[:i]), length): i for i, length in enumerate(source)}
-    position = 0
+    """Each axis of the rows must come through whole, though it may join or leave its neighbours."""
+    if r.op.params.get("dimensions") is not None and r.op.name == "reshape":
+        return None
+    # Every axis of the rows with its length, by the number of elements on the axes before it.
+    source, pieces, position = r.shapes[0], dict[int, tuple[Along, int]](), 0
     for axis, (place, length) in enumerate(zip(r.at, r.result, strict=True)):
+        before = math.prod(r.result[:axis])
         if isinstance(place, int):
             position = position * length + place
-        elif (same := starts.get((math.prod(r.result[:axis]), length))) is not None:
-            kept[same] = place
+        elif length != place.length(r.rows):
+            pieces[before] = place, length
         else:
+            for own in (own for own in place.axes if r.rows[own] > 1):
+                pieces[before], before = (Along(own), r.rows[own]), before * r.rows[own]
+
+    kept = dict[int, int | Along]()
+    for axis, wanted in enumerate(source):
+        before, length, run = math.prod(source[:axis]), 1, list[Along]()
+        while length < wanted and before * length in pieces:
+            place, own = pieces.pop(before * length)
+            run, length = [*run, place], length * own
+        if not run:
+            continue
+        joined = run[0]._replace(joined=tuple(_row_axes(run)[1:]))
+        if length != wanted or (len(run) > 1 and length != joined.length(r.rows)):
             return None
-    if r.op.params.get("dimensions") is not None and r.op.name == "reshape":
+        kept[axis] = joined
+    if pieces:
         return None
     rest = np.unravel_index(position, [n for i, n in enumerate(source) if i not in kept])
     return r.moved(_merged(len(source), kept, map(int, rest)))
