@@ -18,6 +18,7 @@ from jaxmle.engine.problem import Problem
 from jaxmle.ir import compat
 from jaxmle.model.data import aligned_empty
 from jaxmle.model.lazy import Lazy
+from jaxmle.objective.plan import Plan
 from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.linalg import LARGEST_SWEPT
 
@@ -45,9 +46,9 @@ class Blocks:
             if isinstance(array, jax.Array) and not self.on_cpu and not self.devices:
                 return jnp.take(array, padded(fits, width, fits.dtype), axis=0).astype(dtype)
             # The fits that follow can stand in for padding, so that nothing is copied.
-            if isinstance(index, slice) and type(array) is np.ndarray and array.dtype == dtype:
-                if len(rows := array[index.start :][:width]) == width:
-                    return self.spread(rows)
+            is_ready = type(array) is np.ndarray and array.dtype == dtype
+            if is_ready and isinstance(index, slice) and index.start + width <= len(array):
+                return self.spread(array[index.start : index.start + width])
             rows = np.asarray(array[index]) if isinstance(array, Lazy) else np.asarray(array)[index]
             return self.spread(padded(rows, width, dtype))
 
@@ -59,11 +60,16 @@ class Blocks:
         return block if self.problem.fits is None else placement.spread(block, self.devices, True)
 
     def run(
-        self, work: Callable[[slice], None], count: int, width: int, threaded: bool = True
+        self,
+        plan: Plan,
+        work: Callable[[slice], None],
+        count: int,
+        width: int,
+        threaded: bool = True,
     ) -> None:
         """Call `work` on each block of `count` lanes. Ctrl-C ends it after the running blocks."""
         queue = collections.deque(range(0, count, width))
-        helpers = min(self._threads(), len(queue)) - 1 if threaded and len(queue) > 1 else 0
+        helpers = min(self._threads(plan), len(queue)) - 1 if threaded and len(queue) > 1 else 0
 
         def drain() -> None:
             try:
@@ -87,11 +93,10 @@ class Blocks:
         for future in (future for future in futures if not future.cancelled()):
             future.result()
 
-    def _threads(self) -> int:
+    def _threads(self, plan: Plan) -> int:
         # Processes must meet in the same order. XLA's factorisations wait for its own threads,
         # and deadlock if those all run one.
-        likelihood = self.problem.likelihood
-        if self.devices or likelihood.factorises or likelihood.layout.size > LARGEST_SWEPT:
+        if self.devices or plan.factorises or plan.likelihood.layout.size > LARGEST_SWEPT:
             return 1
         return CORES if self.on_cpu else 2  # one transfers while the other computes
 

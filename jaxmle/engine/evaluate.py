@@ -55,7 +55,8 @@ def call_each[Tree](
             parts = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in rows]
             found = jax.eval_shape(program, problem.inputs_of(fits, cast=True), parts, shared)
         return jax.tree.map(lambda a: np.empty(a.shape, a.dtype), found)
-    blocks.run(work, len(fits), width)
+    # The function may make any of the calls that the model as written makes.
+    blocks.run(executables.as_written, work, len(fits), width)
     return jax.tree.map(lambda *parts: np.concatenate(parts), *map(results.get, sorted(results)))
 
 

@@ -73,7 +73,7 @@ def ascend_in_blocks(
         # Every core gets the same number of calls, and every call about the same number of blocks.
         calls = CORES * -(-len(lanes) // (width * per_call * CORES))
         share = width * -(-len(lanes) // (width * calls)) if calls else width
-        blocks.run(work, len(lanes), share, threaded=not is_brief or len(lanes) > FEW)
+        blocks.run(plan, work, len(lanes), share, threaded=not is_brief or len(lanes) > FEW)
         if not haste or width == 1:
             return
         # Those that are merely slow go apart from those that need many dampings.

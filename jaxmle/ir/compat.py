@@ -81,6 +81,17 @@ def transparent_body(primitive: core.Primitive, params: Params) -> core.ClosedJa
     return called_jaxpr(primitive, params) if "logsumexp" in name or "softmax" in name else None
 
 
+def linear_operator(params: Params) -> core.ClosedJaxpr:
+    """What a `custom_linear_solve` inverts: a function of its first arguments, and of a vector."""
+    return params["jaxprs"].matvec
+
+
+def default_branch(params: Params) -> core.ClosedJaxpr | None:
+    """The body of a `platform_dependent` that makes an exception only for kernels on a TPU."""
+    is_plain = params.get("branches_platforms") == (("mosaic",), None)
+    return params["branches"][-1] if is_plain else None
+
+
 def expanded(function: Callable[..., object], *kinds: object) -> core.ClosedJaxpr:
     """A jaxpr in which each of JAX's high-level primitives is written in ordinary ones."""
     return jax.jit(function).trace(*kinds).lojax.jaxpr

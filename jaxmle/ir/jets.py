@@ -76,7 +76,7 @@ def _apply(
 
 
 def _spreads_array(program: Program, op: Op) -> bool:
-    """Whether it repeats an array along a new axis, as one row of an image is for all the others."""
+    """Whether it repeats an array along a new axis, such as a profile across an image."""
     is_broadcast = op.name == "broadcast_in_dim"
     return is_broadcast and 1 < program.size(op.inputs[0]) < program.size(op.outputs[0])
 

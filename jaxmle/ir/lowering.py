@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmle.ir import compat, rowwise, scans, special_functions
+from jaxmle.distributions.incomplete import log_gamma_tails
+from jaxmle.distributions.special import penalty
+from jaxmle.ir import compat, rowwise, scans, small_matrices, special_functions
 from jaxmle.ir.elementwise import on_shape
 from jaxmle.ir.operations import has_repeatable_results
 from jaxmle.ir.program import Builder, Op, Program, Replacement, can_be_opened, rebuilt
@@ -30,6 +32,9 @@ def lowered(program: Program, sources: Collection[int], wanted: Collection[int])
     def instead(builder: Builder, op: Op) -> list[int]:
         if weighted := _weighted_sum(program, op, moving):
             return builder.apply(weighted, op.inputs)
+        if op.name in ("igamma", "igammac") and op.inputs[0] in moving:
+            ours = functools.partial(_incomplete_gamma, op.name)
+            return _with_lowering(builder, lambda: builder.apply(ours, op.inputs), moves=True)
         moves = not moving.isdisjoint(op.inputs)
         return [] if apart.issuperset(op.outputs) else _lower(builder, op, moves)
 
@@ -37,9 +42,14 @@ def lowered(program: Program, sources: Collection[int], wanted: Collection[int])
 
 
 def _lower(builder: Builder, op: Op, moves: bool) -> list[int]:
+    opened = _with_lowering(builder, functools.partial(_opened, builder, op, moves), moves)
+    return opened or _simpler(builder, op, moves)
+
+
+def _with_lowering(builder: Builder, append: Callable[[], list[int]], moves: bool) -> list[int]:
+    """Call a function that appends operations, and lower those too."""
     ops, first = builder.program.ops, len(builder.program.ops)
-    if not (results := _opened(builder, op, moves)):
-        return _simpler(builder, op, moves)
+    results = append()
     opened, ops[first:] = ops[first:], []
     for inner in opened:
         builder.substitute(inner, _lower(builder, inner, moves))
@@ -51,6 +61,9 @@ def _opened(builder: Builder, op: Op, moves: bool) -> list[int]:
     program, body = builder.program, compat.transparent_body(op.primitive, op.params)
     if op.name == "scan":
         return scans.without_loop(builder, op)
+    if branch := compat.default_branch(op.params):
+        return builder.inline(branch, op.inputs[1:]) if can_be_opened(branch) else []
+    body = body or small_matrices.determinant_body(op)
     # Written out, a long search would be repeated by every look-up that follows it.
     if compat.search_side(op.params) and program.size(op.inputs[0]) > LONGEST:
         return []
@@ -75,8 +88,10 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
         return builder.apply(*backwards)
     if moves and (sums := _few_long_sums(program, op)):
         return builder.apply(sums, op.inputs)
-    if op.name == "triangular_solve" and _is_small_solve(program, op):
-        return builder.apply(functools.partial(_by_inverse, op), op.inputs)
+    if arithmetic := small_matrices.written_out(program, op):
+        return builder.apply(arithmetic, op.inputs)
+    if moves and op.name == "gather" and (picked := _few_known_places(program, op)):
+        return builder.apply(picked, op.inputs[:1])
     if op.name == "gather" and _picks_from_each_row(program, op):
         return builder.apply(functools.partial(_from_each_row, op), op.inputs)
     if op.name == compat.CUSTOM_JVP and len(op.outputs) > 1 and has_repeatable_results(op):
@@ -190,12 +205,40 @@ def _picks_from_each_row(program: Program, op: Op) -> bool:
     joined = program.producers.get(places)
     if not joined or joined.name != "concatenate" or len(joined.inputs) != 2:
         return False
-    rows = joined.inputs[0]
     is_plain = numbers.start_index_map == numbers.collapsed_slice_dims == (0, 1)
-    if not is_plain or not program.upstream([rows]).isdisjoint(program.inputs):
-        return False
+    rows = _known_value(program, joined.inputs[0]) if is_plain else None
+    return rows is not None and np.array_equal(rows, np.arange(rows.size)[:, None])
+
+
+def _known_value(program: Program, variable: int) -> np.ndarray | None:
+    """None if it depends on an input."""
+    if not program.upstream([variable]).isdisjoint(program.inputs):
+        return None
     with jax.ensure_compile_time_eval():
-        return np.array_equal(program.run({}, [rows])[0], np.arange(program.size(rows))[:, None])
+        return np.asarray(program.run({}, [variable])[0])
+
+
+def _few_known_places(program: Program, op: Op) -> Callable[[Array], Array] | None:
+    """A gather at a few fixed places, as of a diagonal, is so many slices."""
+    (table, places), numbers = (
+        map(program.shape, op.inputs, strict=True),
+        op.params["dimension_numbers"],
+    )
+    axes = numbers.start_index_map
+    whole = tuple(1 if axis in axes else length for axis, length in enumerate(table))
+    is_plain = axes == numbers.collapsed_slice_dims and op.params["slice_sizes"] == whole
+    if not is_plain or numbers.operand_batching_dims or len(places) != 2 or places[0] > LONGEST:
+        return None
+    known = _known_value(program, op.inputs[1]) if places[0] else None
+    if known is None or np.any((known < 0) | (known >= np.take(table, axes))):
+        return None
+    (new_axis,) = set(range(len(numbers.offset_dims) + 1)).difference(numbers.offset_dims)
+
+    def at(array: Array, place: list[int]) -> Array:
+        picked = dict(zip(axes, place, strict=True))
+        return array[tuple(picked.get(axis, slice(None)) for axis in range(array.ndim))]
+
+    return lambda array: jnp.stack([at(array, place) for place in known.tolist()], new_axis)
 
 
 def _from_each_row(op: Op, table: Array, places: Array) -> Array:
@@ -204,12 +247,11 @@ def _from_each_row(op: Op, table: Array, places: Array) -> Array:
     return lax.gather(table, places[:, 1:], numbers, (1, 1), mode=mode, fill_value=fill)
 
 
-def _is_small_solve(program: Program, op: Op) -> bool:
-    matrix, sides = op.inputs
-    size = len(program.shape(matrix)) == 2 and program.shape(matrix)[0]
-    return 0 < size <= LONGEST and program.size(sides) > LONGEST * size
-
-
-def _by_inverse(op: Op, matrix: Array, sides: Array) -> Array:
-    (inverse,) = op(matrix, jnp.eye(len(matrix), dtype=matrix.dtype))
-    return lax.dot(inverse, sides) if op.params["left_side"] else lax.dot(sides, inverse)
+def _incomplete_gamma(name: str, shape: Array, x: Array) -> Array:
+    """JAX's own has no second derivative in the shape."""
+    shape, x = jnp.broadcast_arrays(shape, x)
+    is_inside = (x > 0) & (x < np.inf)
+    inside = jnp.where(is_inside, x, 1)
+    tail = log_gamma_tails(shape, inside, jnp.log(inside))[name == "igammac"]
+    limit = (x > 0) != (name == "igammac")
+    return jnp.where(is_inside, jnp.exp(tail), limit) + penalty(~(x >= 0) | (shape <= 0), np.nan)

@@ -126,6 +126,8 @@ class Builder:
         self.program, self.rewrite = Program(), rewrite
         if extending is not None:
             self.program = Program(*map(copy.copy, vars(extending).values()))
+        # A finished program can take no more inputs, so our own tables become part of it.
+        self.is_finished = extending is not None
         self.constants: list[Numeric] = []  # the values of the inputs that were closed over
 
     @staticmethod
@@ -171,8 +173,12 @@ class Builder:
         jaxpr = closed.jaxpr
         numbers = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
-            numbers[variable] = self.new_input(variable.aval)
-            self.constants.append(value)
+            if self.is_finished:
+                numbers[variable] = self.new_variable(variable.aval)
+                self.program.literals[numbers[variable]] = np.asarray(value)
+            else:
+                numbers[variable] = self.new_input(variable.aval)
+                self.constants.append(value)
 
         def read(atom: core.Var | core.Literal) -> int:
             if not isinstance(atom, core.Literal):

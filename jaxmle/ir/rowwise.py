@@ -91,6 +91,10 @@ def _across(name: str) -> Callable[..., Axes | None]:
     return rule
 
 
+def _pad(params: Params, shapes: Shapes, result: tuple[int, ...], axis: int) -> Axes | None:
+    return None if any(params["padding_config"][axis]) else [axis, None]
+
+
 def _stack(params: Params, shapes: Shapes, result: tuple[int, ...], axis: int) -> Axes | None:
     return None if axis == params["axis"] else [axis - (axis > params["axis"])] * len(shapes)
 
@@ -118,6 +122,7 @@ _RULES: dict[str, Callable[[Params, Shapes, tuple[int, ...], int], Axes | None]]
     "concatenate": _same_length,
     "dot_general": _product,
     "gather": _gather,
+    "pad": _pad,
     "reshape": _reshape,
     "rev": _across("dimensions"),
     "slice": _same_length,

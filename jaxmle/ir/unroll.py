@@ -250,6 +250,17 @@ def _concatenate(r: _Request) -> Recipe | None:
     return r.moved(_replaced(r.at, axis, place - int(starts[argument])), argument)
 
 
+def _pad(r: _Request) -> Recipe | None:
+    index = []
+    for place, length, ends in zip(r.at, r.shapes[0], r.op.params["padding_config"], strict=True):
+        if ends[2] or (any(ends) and not isinstance(place, int)):
+            return None
+        if isinstance(place, int) and not 0 <= place - ends[0] < length:
+            return r.moved((), 1)
+        index.append(_shifted(place, -ends[0]))
+    return r.moved(index)
+
+
 def _reverse(r: _Request) -> Recipe | None:
     index = r.at
     for axis in r.op.params["dimensions"]:
@@ -356,6 +367,7 @@ _RULES: dict[str, Callable[[_Request], Recipe | None]] = {
     "dot_general": _product,
     "gather": _gather,
     "iota": _iota,
+    "pad": _pad,
     "reshape": _reshape,
     "reshard": lambda r: r.moved(r.at),
     "rev": _reverse,

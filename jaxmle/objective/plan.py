@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxmle.ir import analysis, scans
 from jaxmle.ir.complex_parts import in_real_arithmetic
 from jaxmle.ir.lowering import lowered
-from jaxmle.ir.operations import NOT_REORDERABLE, uses
+from jaxmle.ir.operations import FACTORISING, NOT_REORDERABLE, uses
 from jaxmle.ir.program import Builder, Program, Values
 from jaxmle.ir.row_blocks import Part, Summation
 from jaxmle.ir.sums import inner_sums, summands
@@ -74,6 +74,8 @@ class Plan:
         varying = sources + [v for part in self.all_parts + self.parts for v in part.given]
         wanted = [v for term in summed for v in term.summed_variables()]
         kept = {*analysis.worth_keeping(self.program, varying, wanted), *stored}
+        used = self.program.needed([*wanted, *kept, *program.checks])
+        self.factorises = likelihood.factorises and any(uses(op, FACTORISING) for op in used)
         # What is computed once for a fit, and not at every step.
         self.kept = sorted(kept - self.program.downstream(varying) - set(program.inputs))
 

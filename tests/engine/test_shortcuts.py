@@ -35,7 +35,7 @@ def assert_like_single_fits(fits, start):
 
 @pytest.mark.parametrize("mode", ["full", "same", "valid"])
 @pytest.mark.parametrize("name", ["convolve", "correlate"])
-@pytest.mark.parametrize("shapes", [((301,), (100,)), ((97,), (128,)), ((12, 9), (4, 5))])
+@pytest.mark.parametrize("shapes", [((301,), (100,)), ((97,), (128,)), ((12, 9), (4, 7))])
 def test_the_fft_equals_scipys_direct_sums(shapes, name, mode):
     x, kernel = (np.random.default_rng(0).random(shape) for shape in shapes)
     weights = np.sin(np.arange(1e3))

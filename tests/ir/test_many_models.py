@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy import special
-from jax.scipy.stats import norm
+from jax.scipy.signal import convolve2d
+from jax.scipy.stats import multivariate_normal, norm
 from numpy.testing import assert_allclose
 
 import jaxmle as jm
@@ -229,6 +230,20 @@ def in_pieces(x, p):
     return jnp.piecewise(x, [x < p[1], x > 2], pieces) * jnp.argmin((x[:, None] - p) ** 2, axis=1)
 
 
+def own_covariances(x, p):
+    """Each row has a matrix of its own."""
+
+    def one(x):
+        c, r = jnp.array([[2, p[1]], [p[1], p[0]]]) + jnp.diag(jnp.stack([x, x * x])), x - p[1:]
+        return multivariate_normal.logpdf(r, p[:2], c) * (r @ jnp.linalg.solve(c, r))
+
+    return jax.vmap(one)(x)
+
+
+def scaled_product(x, p):
+    return jnp.sin(p[0] * jnp.stack([x, x * x], axis=1) @ p[1:])
+
+
 MODELS = collection(len(X)) | {
     f.__name__: Model(f, {"x": X}, [1.3, 0.7, 0.8])
     for f in (
@@ -268,6 +283,8 @@ MODELS = collection(len(X)) | {
         repeated,
         solved,
         in_pieces,
+        own_covariances,
+        scaled_product,
     )
 }
 
@@ -316,6 +333,30 @@ def test_jets_in_blocks(name, monkeypatch):
         assert not any(part.block for part in plan.all_parts)
     else:
         assert plan.has_blocks
+
+
+IMAGES = {
+    "flattened": lambda at, p: jnp.exp(at.reshape(-1, 2) @ p[1:]).reshape(6, 7) * p[0],
+    "turned": lambda at, p: jnp.exp(at.T.reshape(2, -1).T @ p[1:]).reshape(7, 6).T * at[..., 0],
+    "misread": lambda at, p: jnp.exp(at.reshape(-1, 2) @ p[1:]).reshape(7, 6) * p[0],
+    "shifted": lambda at, p: jnp.exp(at.reshape(-1, 2) @ p[1:])[7:].reshape(5, 7) * at[1:, :, 0],
+    "pdf": lambda at, p: multivariate_normal.pdf(at, p[1:], p[0] * jnp.eye(2) + p[2] / 9),
+    "separable": lambda at, p: jnp.outer(
+        norm.cdf(at[:, 0, 0], p[0]), norm.cdf(at[0, :, 1], *p[1:])
+    ),
+    "blurred": lambda at, p: convolve2d(jnp.exp(at @ p[1:]), p[0] * at[:2, :3, 0], "same"),
+}
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_jets_on_a_small_image(name):
+    at, p = np.random.default_rng(0).random((6, 7, 2)), np.array([1.3, 0.7, 0.8])
+    checked_jets(lambda at, p: IMAGES[name](at, p) ** 2, {"at": at}, p, p[::-1], rtol=1e-10)
+
+
+def test_a_scaled_matrix_does_not_count_as_work():
+    plan, _ = by_jets(scaled_product, {"x": X}, np.ones(3))
+    assert plan.likelihood.largest == len(X)
 
 
 def four_lines(x, p):
