@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 import jax
 from jax.extend import core
 
-from jaxmle.ir import compat, scans
+from jaxmle.ir import compat, iterations, scans
 from jaxmle.ir.convolution import CONVOLUTION
 from jaxmle.ir.derivatives import UNSUPPORTED
 from jaxmle.ir.operations import CHEAP, ELEMENTWISE, LINEAR, MIXING, SUMS, is_elementwise, uses
@@ -78,13 +78,17 @@ def suits_jets(program: Program, active: Collection[int], size: int, rows: int) 
     others = [op for op in ops if op.name not in LINEAR and not is_elementwise(op)]
     mixing = [op for op in ops if op.name in MIXING]
     longest = MOST_IN_A_SCAN // math.comb(size + 2, 2)
-    slow = [
-        op for op in others if not scans.is_on_scalars(op) or len(op.params["jaxpr"].eqns) > longest
-    ]
+
+    def is_quick(op: Op) -> bool:
+        suits = scans.is_on_scalars(op) or iterations.row_shape(program, op) is not None
+        return suits and len(op.params["jaxpr"].eqns) <= longest
+
+    slow = [op for op in others if not is_quick(op)]
     if any(uses(op, ["while"]) for op in slow) or work(program, slow) > work(program, ops) / 2:
         return False
     most = MOST_JETS_WITH_OTHERS if others else MOST_JETS
-    if any(program.size(v) >= rows for op in others + mixing for v in op.inputs + op.outputs):
+    mixing += [op for op in others if not iterations.row_shape(program, op)]
+    if any(program.size(v) >= rows for op in mixing for v in op.inputs + op.outputs):
         most = MOST_JETS_WITH_OTHERS if rows in WORTH_MIXING else MOST_JETS_WHEN_MIXING
     return size <= most and all(_has_second_derivative(program, op, active) for op in ops)
 

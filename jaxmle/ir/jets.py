@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmle.ir import analysis, scans
+from jaxmle.ir import analysis, iterations, scans
 from jaxmle.ir.operations import LINEAR, REARRANGING, SUMS, is_elementwise
 from jaxmle.ir.program import Builder, Op, Program, Values
 from jaxmle.solver.arrays import Numeric
@@ -67,7 +67,7 @@ def _apply(
         jets.update(zip(op.outputs, _linear(op, arguments, incoming), strict=True))
     elif is_real and is_elementwise(op):
         jets[op.outputs[0]] = _elementwise(op, arguments, results[0], incoming)
-    elif scans.suits_jets(op):
+    elif scans.suits_jets(op) or iterations.row_shape(program, op):
         found = _scanned(program, op, list(zip(arguments, incoming, strict=True)))
         for v, (value, jet) in zip(op.outputs, found, strict=True):
             values[v], jets[v] = value, jet

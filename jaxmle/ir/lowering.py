@@ -21,6 +21,12 @@ from jaxmle.ir.unroll import LONGEST
 
 LONG_RUN = 10_000  # rows; shorter ones are not cut into blocks
 FEW_SUMS = 4  # so few are each worth a loop of their own, even if they are shorter than that
+_SCATTERS: dict[str, Callable[[Array, Array], Array]] = {
+    "scatter": lambda old, new: new,
+    "scatter-add": lax.add,
+    "scatter-mul": lax.mul,
+    "scatter-sub": lax.sub,
+}
 
 
 def lowered(program: Program, sources: Collection[int], wanted: Collection[int]) -> Program:
@@ -92,6 +98,8 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
         return builder.apply(arithmetic, op.inputs)
     if moves and op.name == "gather" and (picked := _few_known_places(program, op)):
         return builder.apply(picked, op.inputs[:1])
+    if moves and op.name in _SCATTERS and (placed := _at_one_place(program, op)):
+        return builder.apply(placed, op.inputs[::2])
     if op.name == "gather" and _picks_from_each_row(program, op):
         return builder.apply(functools.partial(_from_each_row, op), op.inputs)
     if op.name == compat.CUSTOM_JVP and len(op.outputs) > 1 and has_repeatable_results(op):
@@ -239,6 +247,29 @@ def _few_known_places(program: Program, op: Op) -> Callable[[Array], Array] | No
         return array[tuple(picked.get(axis, slice(None)) for axis in range(array.ndim))]
 
     return lambda array: jnp.stack([at(array, place) for place in known.tolist()], new_axis)
+
+
+def _at_one_place(program: Program, op: Op) -> Callable[[Array, Array], Array] | None:
+    """`array.at[i].set(update)` and the like, for a fixed i, choose between two whole arrays."""
+    shape, places, update = map(program.shape, op.inputs, strict=True)
+    numbers = op.params["dimension_numbers"]
+    is_plain = len(places) == 1 and not numbers.operand_batching_dims
+    if not is_plain or (place := _known_value(program, op.inputs[1])) is None:
+        return None
+    starts, window = np.zeros(len(shape), int), list(update)
+    starts[list(numbers.scatter_dims_to_operand_dims)] = place
+    for axis in numbers.inserted_window_dims:
+        window.insert(axis, 1)
+    ends = [(int(a), int(n - a - w), 0) for a, w, n in zip(starts, window, shape, strict=True)]
+    if np.min(ends, initial=0) < 0:
+        return None
+
+    def placed(array: Array, update: Array) -> Array:
+        spread = lax.pad(update.reshape(window), jnp.ones((), update.dtype), ends)
+        is_inside = lax.pad(jnp.ones(window, bool), False, ends)
+        return jnp.where(is_inside, _SCATTERS[op.name](array, spread), array)
+
+    return placed
 
 
 def _from_each_row(op: Op, table: Array, places: Array) -> Array:

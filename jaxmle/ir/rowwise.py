@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.ir import compat
+from jaxmle.ir import compat, iterations
 from jaxmle.ir.compat import Params
 from jaxmle.ir.elementwise import Function, on_shape
 from jaxmle.ir.operations import is_elementwise, is_repeatable
@@ -19,6 +19,8 @@ Rule = Callable[[Program, Op, int], Axes | None]
 
 def argument_axes(program: Program, op: Op, axis: int) -> Axes | None:
     """If slice i of the result along `axis` needs only slice i of each argument, their axes."""
+    if rows := iterations.row_shape(program, op):
+        return [axis if kind.shape == rows else None for kind in op.params["jaxpr"].in_avals]
     shapes = [program.shape(v) for v in op.inputs]
     result = program.shape(op.outputs[0])
     if is_elementwise(op):
@@ -40,6 +42,8 @@ def on_rows(program: Program, op: Op, axis: int, count: int) -> Function:
     if is_repeatable(op):
         shape = resized(program.shape(op.outputs[0]), axis, count)
         return on_shape(op, program.shapes(op.inputs), shape, vectorise=False)
+    if rows := iterations.row_shape(program, op):
+        return iterations.on_rows(program, op, resized(rows, axis, count))
     if side := compat.search_side(op.params):
         dtype = program.types[op.outputs[0]].dtype
         return lambda table, values: [jnp.searchsorted(table, values, side).astype(dtype)]

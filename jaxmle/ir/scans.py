@@ -40,7 +40,7 @@ def without_loop(builder: Builder, op: Op) -> list[int]:
     program, body = builder.program, op.params["jaxpr"]
     if op.has_effects or not can_be_opened(body):
         return []
-    if _is_short(program, op):
+    if _is_short(op):
         return _written_out(builder, op)
     constants, carries, arrays = split_arguments(program, op, op.inputs)
     # A map may be there to save memory, or to take one branch only.
@@ -119,13 +119,9 @@ def _branches(body: core.ClosedJaxpr) -> bool:
     return any(uses(Op.of(eqn), ["cond", "scan", "while"]) for eqn in body.jaxpr.eqns)
 
 
-def _is_short(program: Program, op: Op) -> bool:
+def _is_short(op: Op) -> bool:
     body, length = op.params["jaxpr"], op.params["length"]
-    # An iteration on all the rows, such as Newton's method, may have more steps if they are small.
-    keeps_shapes = [kind.shape for kind in body.out_avals] == list(map(program.shape, op.outputs))
-    on_rows = keeps_shapes and any(kind.size >= MANY_ROWS for kind in body.out_avals)
-    longest = LONGEST * MOST_REPEATED // max(len(body.jaxpr.eqns), 1) if on_rows else LONGEST
-    return 0 < length <= longest and len(body.jaxpr.eqns) <= MOST_REPEATED
+    return 0 < length <= LONGEST and len(body.jaxpr.eqns) <= MOST_REPEATED
 
 
 def _written_out(builder: Builder, op: Op) -> list[int]:

@@ -118,13 +118,19 @@ def _half_turns(x: Array) -> tuple[Array, Array]:
 def vector_sin(x: Array) -> Array:
     rest, sign = _half_turns(x)
     series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)]
-    return sign * jnp.clip(rest * polynomial(rest * rest, series), -1, 1)
+    # Dividing last makes XLA keep the result, and not work it out again wherever it is used.
+    return jnp.clip(rest * polynomial(rest * rest, series), -1, 1) / sign
 
 
 @with_partials(lambda x: -vector_sin(x))
 def vector_cos(x: Array) -> Array:
     rest, sign = _half_turns(x)
-    return sign * polynomial(rest * rest, [(-1) ** k / math.factorial(2 * k) for k in range(12)])
+    return polynomial(rest * rest, [(-1) ** k / math.factorial(2 * k) for k in range(12)]) / sign
+
+
+@with_partials(lambda x: 1 + vector_tan(x) ** 2)
+def vector_tan(x: Array) -> Array:
+    return vector_sin(x) / vector_cos(x)
 
 
 @with_partials(lambda x: 0.5 / vector_sqrt(x))
@@ -170,4 +176,5 @@ REPLACEMENTS: dict[str, Callable[..., Array]] = {
     "rsqrt": lambda x: 1 / vector_sqrt(x),
     "sin": vector_sin,
     "sqrt": vector_sqrt,
+    "tan": vector_tan,
 }
