@@ -24,6 +24,8 @@ WORTH_MIXING = range(100_000, 1_000_001)
 
 MOST_IN_A_SCAN = 2000  # derivatives in one step; half as many take ten seconds to compile
 
+DEEPEST_FORMULA = 32  # nonlinear operations, each of which needs the one before
+
 LOOP_GUESS = 200  # iterations of a loop whose length is known only at run time
 
 _KEEPING_ALL = {
@@ -123,6 +125,22 @@ def worth_keeping(program: Program, sources: Iterable[int], outputs: Iterable[in
         else:
             keep.update(reached.intersection(op.outputs))
     return sorted(keep)
+
+
+def worth_storing(program: Program, ops: Iterable[Op], active: Collection[int]) -> set[int]:
+    """The arrays at which to cut a very long formula, such as a loop in Python makes.
+
+    XLA would fuse all of it into one loop, which is then too long to vectorise.
+    """
+    depths, found = dict[int, int](), set[int]()
+    for op in ops:
+        depth = max((depths.get(v, 0) for v in op.inputs), default=0) + (op.name not in LINEAR)
+        for v in (v for v in op.outputs if v in active):
+            if depth >= DEEPEST_FORMULA and program.size(v) > 1:
+                found.add(v)
+            else:
+                depths[v] = depth
+    return found
 
 
 def work(program: Program, ops: Iterable[Op]) -> float:

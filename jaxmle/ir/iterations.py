@@ -43,7 +43,7 @@ def on_rows(program: Program, op: Op, block: Shape) -> Function:
             given = *constants, *state, *row
             values = body.literals | dict(zip(body.inputs, given, strict=True))
             for inner in body.ops:
-                is_on_rows = shape in map(body.shape, inner.outputs)
+                is_on_rows = any(body.shape(v) == shape for v in inner.outputs)
                 call = (
                     on_shape(inner, body.shapes(inner.inputs), block, True) if is_on_rows else inner
                 )

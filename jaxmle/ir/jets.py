@@ -45,8 +45,11 @@ def propagate(
 ) -> tuple[Values, dict[int, Jet]]:
     """The values that `wanted` needs, and the jets of the `active` variables among them."""
     values, jets = program.literals | known, dict(seeds)
-    for op in program.needed(wanted, known):
+    ops = program.needed(wanted, known)
+    stored = analysis.worth_storing(program, ops, active)
+    for op in ops:
         _apply(program, op, values, jets, active)
+        _store(stored.intersection(op.outputs), values, jets)
     return values, jets
 
 
@@ -54,14 +57,15 @@ def _apply(
     program: Program, op: Op, values: Values, jets: dict[int, Jet], active: Collection[int]
 ) -> None:
     """Enter the values and the jets of one operation's results."""
+    # XLA would otherwise work out a long formula, such as `erfc`, again for every repeat.
+    if _spreads_array(program, op) and op.inputs[0] in active:
+        _store(op.inputs[:1], values, jets)
     arguments = [values[v] for v in op.inputs]
-    incoming = [jets.get(v, CONSTANT) for v in op.inputs]
-    if _spreads_array(program, op) and incoming[0].first:
-        arguments, incoming = jax.tree.map(_finished, (arguments, incoming))
     results = op(*arguments)
     values.update(zip(op.outputs, results, strict=True))
     if not any(v in active for v in op.outputs):
         return
+    incoming = [jets.get(v, CONSTANT) for v in op.inputs]
     is_real = all(program.kind(v) != "c" for v in op.inputs + op.outputs)
     if is_real and op.name in LINEAR - SUMS:
         jets.update(zip(op.outputs, _linear(op, arguments, incoming), strict=True))
@@ -81,9 +85,14 @@ def _spreads_array(program: Program, op: Op) -> bool:
     return is_broadcast and 1 < program.size(op.inputs[0]) < program.size(op.outputs[0])
 
 
-def _finished(array: Numeric) -> Numeric:
-    """XLA would otherwise work out a long formula, such as `erfc`, again for every repeat."""
-    return array if isinstance(array, np.ndarray) else lax.optimization_barrier(array)
+def _store(variables: Iterable[int], values: Values, jets: dict[int, Jet]) -> None:
+    """Have XLA write some arrays and their jets to memory, and not fuse them with what follows."""
+
+    def stored(array: Numeric) -> Numeric:
+        return array if isinstance(array, np.ndarray) else lax.optimization_barrier(array)
+
+    for v in variables:
+        values[v], jets[v] = jax.tree.map(stored, (values[v], jets.get(v, CONSTANT)))
 
 
 def propagate_via(
@@ -117,11 +126,13 @@ def propagate_via(
             if len(keys) >= fewest and keys.isdisjoint(own) and keeps_rows_apart(v, ops[position:]):
                 own[key], jets[v] = jets[v], Jet({key: lax.full_like(values[v], 1)}, {})
 
+    stored = analysis.worth_storing(program, ops, active)
     count_as_one(middle, 2, 0)
     for position, op in enumerate(ops):
         if op.name not in LINEAR:
             count_as_one(op.inputs, MANY_SLOPES, position)
         _apply(program, op, values, jets, active)
+        _store(stored.intersection(op.outputs), values, jets)
     return values, jets, own
 
 

@@ -113,3 +113,26 @@ def test_calibrated_interval_of_five_values_covers(fit):
 
     assert_allclose(coverage(fit.interval("mean", cl=0.95)), 0.902, atol=0.002)
     assert_allclose(coverage(fit.interval("mean", cl=0.95, calibrate=TOYS)), 0.95, atol=0.01)
+
+
+def test_toys_follow_the_arrays_that_each_fit_closed_over():
+    """The two fits share their programs, and the second finds the first one's toys traced."""
+
+    def variance_of_toys(sigma):
+        def model(x, mean):
+            return jm.observe(x, jm.distributions.Normal(mean, sigma))
+
+        return jm.fit(model, {"x": np.linspace(-1, 1, 4)}, {"mean": 0}).toys(200).variance["mean"]
+
+    narrow, wide, again = (variance_of_toys(np.full(4, sigma)) for sigma in (1.0, 3.0, 1.0))
+    assert_allclose(narrow, 1 / 4, rtol=4 * np.sqrt(2 / 200))
+    assert_allclose([wide, again], [9 * narrow, narrow], rtol=1e-9)
+
+
+def test_toys_follow_a_new_fixed_value():
+    def model(x, mean, sigma):
+        return jm.observe(x, jm.distributions.Normal(mean, sigma))
+
+    fit = jm.fit(model, {"x": np.linspace(-1, 1, 4)}, {"mean": 0}, fixed={"sigma": 1})
+    narrow, wide = (f.toys(50).variance["mean"] for f in (fit, fit.refit(fixed={"sigma": 3})))
+    assert_allclose(wide, 9 * narrow, rtol=1e-9)

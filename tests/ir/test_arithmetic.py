@@ -93,6 +93,13 @@ def test_vectorised_log_gamma_and_its_derivatives(options):
 
 
 @pytest.mark.parametrize("options", [None, REORDERED])
+def test_vectorised_tangent(options):
+    x = np.linspace(-1.5, 1.5, 301) + np.pi * np.arange(-1, 2)[:, None]
+    tangent = jax.jit(REPLACEMENTS["tan"], compiler_options=options)
+    assert_allclose(tangent(x), np.tan(x), rtol=1e-13, atol=1e-15)
+
+
+@pytest.mark.parametrize("options", [None, REORDERED])
 def test_vectorised_error_function(options):
     assert_allclose(jax.jit(vector_erf, compiler_options=options)(X), special.erf(X), rtol=1e-15)
 

@@ -240,6 +240,37 @@ def own_covariances(x, p):
     return jax.vmap(one)(x)
 
 
+def integrator(x, p):
+    """Two coupled states, with a clock and a coefficient for each step."""
+
+    def step(state, weight):
+        a, b, time = state
+        flow = weight * x * a / (p[2] + b**2)
+        return (a - flow, b + flow * jnp.cos(time), time + p[1] / 9), None
+
+    start = p[0] + 0 * x, 0 * x, p[1]
+    a, b, time = lax.scan(step, start, jnp.linspace(0.01, 0.02, 15), reverse=True)[0]
+    return a * b + time
+
+
+def coupled_iteration(x, p):
+    """Its rows depend on each other, so it must not be cut into blocks."""
+    return p[2] * lax.fori_loop(0, 15, lambda _, a: jnp.tanh(p[0] * x - p[1] * a.mean()), x)
+
+
+def python_loop(x, p):
+    amount = p[0] + 0 * x
+    for _ in range(20):
+        amount -= x / 30 * p[1] * amount / (p[2] + amount)
+    return amount
+
+
+def updated(x, p):
+    table = jnp.ones((len(x), 4)).at[:, 0].set(p[0] * x).at[:, 1:3].multiply(x[:, None] * p[1:])
+    table = table.at[:, -2].add(jnp.tan(p[0] * x / 5)).at[:, 3].subtract(p[1])
+    return jnp.sin(table).prod(axis=1)
+
+
 def scaled_product(x, p):
     return jnp.sin(p[0] * jnp.stack([x, x * x], axis=1) @ p[1:])
 
@@ -285,6 +316,9 @@ MODELS = collection(len(X)) | {
         in_pieces,
         own_covariances,
         scaled_product,
+        integrator,
+        python_loop,
+        updated,
     )
 }
 
@@ -344,6 +378,7 @@ IMAGES = {
     "separable": lambda at, p: jnp.outer(
         norm.cdf(at[:, 0, 0], p[0]), norm.cdf(at[0, :, 1], *p[1:])
     ),
+    "beyond": lambda at, p: jnp.exp(at @ p[1:]).at[9].set(p[0]).at[2].add(p[0]),
     "blurred": lambda at, p: convolve2d(jnp.exp(at @ p[1:]), p[0] * at[:2, :3, 0], "same"),
 }
 
@@ -352,6 +387,15 @@ IMAGES = {
 def test_jets_on_a_small_image(name):
     at, p = np.random.default_rng(0).random((6, 7, 2)), np.array([1.3, 0.7, 0.8])
     checked_jets(lambda at, p: IMAGES[name](at, p) ** 2, {"at": at}, p, p[::-1], rtol=1e-10)
+
+
+def test_a_loop_whose_rows_depend_on_each_other():
+    def problem_of(density):
+        settings = Settings(Signature(density), "hessian", None, np.dtype(float))
+        return build_problem(settings, {"x": np.resize(X, 10**5)}, {"p": np.ones(3)}, None, None)
+
+    assert problem_of(kepler).executables.rewritten.has_blocks
+    assert not problem_of(coupled_iteration).executables.rewritten.has_blocks
 
 
 def test_a_scaled_matrix_does_not_count_as_work():

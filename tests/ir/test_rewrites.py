@@ -47,3 +47,15 @@ def test_xlogy_of_an_integer_can_be_checked():
     x = np.random.default_rng(0).gumbel(size=200)
     fit = jm.fit(stats.gumbel_r.logpdf, {"x": x}, {"loc": 0, "scale": 2}).refit({"x": x[:190]})
     assert_allclose(list(fit.values.values()), gumbel_r.fit(x[:190]), rtol=1e-7)
+
+
+def test_only_a_sum_that_can_be_zero_is_guarded():
+    x = np.array([0.0, 1, 2, 3])
+    for offset, is_guarded in (1.0, False), (0.0, True):
+
+        def model(x, y, k, offset=offset):
+            return -((y - jnp.sqrt(offset + (k * x) ** 2)) ** 2)
+
+        fit = jm.fit(model, {"x": x, "y": np.sqrt(offset + 4 * x**2)}, {"k": 1})
+        assert_allclose(fit.values["k"], 2, rtol=1e-8)
+        assert bool(fit._source.likelihood.program.replaced) == is_guarded
