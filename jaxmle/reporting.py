@@ -73,8 +73,10 @@ def notes(record: Record, source: Problem | Ragged | None) -> tuple[str, ...]:
     is_plain = not record.shape and not precision.under_transform()
     if isinstance(source, Problem) and is_plain and record.solution.ok:
         found.append(score_mismatch(source, record.solution))
-        with precision.scope(source.settings.dtype):
-            found.append(DIFFERENCED * is_differenced(source.executables.plain))
+        # Jets are always exact.
+        if not (source.executables.verified and source.executables.fastest.jets):
+            with precision.scope(source.settings.dtype):
+                found.append(DIFFERENCED * is_differenced(source.executables.plain))
     return tuple(filter(None, dict.fromkeys(found)))
 
 

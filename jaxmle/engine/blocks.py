@@ -36,19 +36,22 @@ class Blocks:
                     problem.inputs, problem.per_fit, self.devices, problem.fits is None
                 )
 
-    def inputs(self, fits: np.ndarray, width: int) -> tuple[Numeric, ...]:
-        """The inputs of some fits, padded to `width` lanes."""
+    def inputs(self, fits: np.ndarray, width: int, idle: bool = False) -> tuple[Numeric, ...]:
+        """The inputs of some fits, padded to `width` lanes.
+
+        If the spare lanes are `idle`, the fits that follow can fill them, and nothing is copied.
+        """
         if self.problem.fits is None:
             return self.shared
         index = as_slice(fits)
+        is_whole = isinstance(index, slice) and index.start + width <= self.problem.fits
+        is_whole &= idle or len(fits) == width
 
         def take(array: Numeric, dtype: np.dtype) -> Numeric:
             if isinstance(array, jax.Array) and not self.on_cpu and not self.devices:
                 return jnp.take(array, padded(fits, width, fits.dtype), axis=0).astype(dtype)
-            # The fits that follow can stand in for padding, so that nothing is copied.
-            is_ready = type(array) is np.ndarray and array.dtype == dtype
-            if is_ready and isinstance(index, slice) and index.start + width <= len(array):
-                return self.spread(array[index.start : index.start + width])
+            if is_whole and type(array) is np.ndarray and array.dtype == dtype:
+                return self.spread(array[fits[0] : fits[0] + width])
             rows = np.asarray(array[index]) if isinstance(array, Lazy) else np.asarray(array)[index]
             return self.spread(padded(rows, width, dtype))
 

@@ -61,7 +61,7 @@ def ascend_in_blocks(
             place = as_slice(lanes[some])
             part, count = Ascents(*[field[place] for field in ascents]), len(lanes[some])
             block = _requests(part, haste, per_call * width, dtype)
-            inputs = blocks.inputs(fits[place], len(block))
+            inputs = blocks.inputs(fits[place], len(block), idle=True)
             if is_bundled:
                 found = program(inputs, known, block.T.reshape(-1, per_call, width))
                 rows[place] = np.asarray(found).reshape(-1, len(block)).T[:count]

@@ -254,6 +254,8 @@ def _at_one_place(program: Program, op: Op) -> Callable[[Array, Array], Array] |
     shape, places, update = map(program.shape, op.inputs, strict=True)
     numbers = op.params["dimension_numbers"]
     is_plain = len(places) == 1 and not numbers.operand_batching_dims
+    is_applied = op.name == "scatter" and op.params["update_jaxpr"] is not None  # by `apply`
+    is_plain &= program.kind(op.outputs[0]) == "f" and not is_applied
     if not is_plain or (place := _known_value(program, op.inputs[1])) is None:
         return None
     starts, window = np.zeros(len(shape), int), list(update)

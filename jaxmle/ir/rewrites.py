@@ -57,7 +57,8 @@ def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | Non
 def _scaled_last(program: Program, op: Op, parameter_count: int) -> Replacement | None:
     """Python reads `a * X @ b` as `(a * X) @ b`, which would scale a whole matrix at every step."""
     scaling = program.producers.get(op.inputs[0])
-    if not scaling or scaling.name != "mul" or op.kinds[0].size <= program.size(op.outputs[0]):
+    is_large = op.kinds[0].ndim > 1 and op.kinds[0].size > program.size(op.outputs[0])
+    if not is_large or not scaling or scaling.name != "mul":
         return None
     factor, matrix = sorted(scaling.inputs, key=program.size)
     moving = program.downstream(program.inputs[:parameter_count])
