@@ -202,16 +202,16 @@ def test_an_interrupt_stops_a_batch_before_its_remaining_blocks(images, monkeypa
     grid, counts, starts, _ = images
     many, begun = Blocks.inputs, itertools.count()
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         if next(begun) == 5:
             raise KeyboardInterrupt
-        return many(*arguments)
+        return many(*arguments, **options)
 
     monkeypatch.setattr(Blocks, "inputs", interrupted)
     monkeypatch.setattr("jaxmle.engine.blocks.CORES", 2)
     with pytest.raises(KeyboardInterrupt):
         spots.fit(grid, np.tile(counts, (100, 1, 1)), np.tile(starts, (100, 1)))
-    assert next(begun) < 30  # of over 100
+    assert next(begun) < 12  # calls, of over 20
 
 
 def test_a_quantile_regression_that_creeps_along_a_crease_is_finished():
