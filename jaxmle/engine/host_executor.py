@@ -13,6 +13,7 @@ from jaxmle.engine.fused import FEW
 from jaxmle.engine.kernels import Ascents, Haste, Inputs, Kernel
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import SILENT, Progress
+from jaxmle.ir import shortcuts
 from jaxmle.ir.analysis import MOST_JETS
 from jaxmle.ir.derivatives import lower_triangle
 from jaxmle.ir.program import Values
@@ -114,8 +115,7 @@ class HostExecutor(Executor):
             return self._ascents(fits, ascents)
         rows = cheaper._ascents(fits, ascents)
         end, unsure = from_rows(rows, self.size), np.arange(len(fits))
-        # An integral's shortcut brings a check of its own, but a convolution's does not.
-        if self.likelihood.program.checks and not self.likelihood.convolves:
+        if shortcuts.are_checked(self.likelihood.program):
             passed = Executor.failed_checks(cheaper, fits, end.x) == 0
             self.passed[fits[passed]], unsure = end.x[passed], unsure[~passed]
         loglik = end.loglik[unsure]

@@ -33,6 +33,11 @@ def with_shortcuts(program: Program) -> Program | None:
     return rebuilt(dataclasses.replace(program, replaced=others), cheaper)
 
 
+def are_checked(program: Program) -> bool:
+    """Whether the program's own checks vouch for its shortcuts. None does for an FFT."""
+    return bool(program.checks) and not any(map(convolution.suits_fft, program.replaced.values()))
+
+
 def _shortcut(op: Op) -> Replacement | None:
     if convolution.suits_fft(op):
         return functools.partial(convolution.by_fft, op), op.inputs

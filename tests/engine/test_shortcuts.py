@@ -12,6 +12,7 @@ from scipy import stats
 
 import jaxmle as jm
 from jaxmle.distributions import Density, Poisson
+from jaxmle.distributions.validity import nan_unless
 
 T = np.arange(200.0)
 RESPONSE = stats.norm.pdf(T, 40, 3)
@@ -117,3 +118,15 @@ def test_a_density_is_traced_again_if_a_constant_or_a_rule_differs():
         assert_allclose([Density(lambda t, r=r: -r * t, 0, None).mean for r in (2, 4)], [0.5, 0.25])
         for slope in 1, 3:
             assert_allclose(jax.grad(mean_of_exponential(2, slope))(1.0), -slope / 2, rtol=1e-7)
+
+
+def test_another_check_does_not_vouch_for_an_fft():
+    def model(x, a):
+        logs = jnp.log(jnp.convolve(a * x, np.ones(100), "same"))
+        return logs - a + nan_unless(a > 0, "INTEGRAL")
+
+    x = np.exp(-T / 4.5)  # its tail is below an FFT's rounding
+    fits = jm.fit_batch(model, {"x": jm.each(x[None])}, {"a": 1.2})
+    exact = np.log(np.convolve(x, np.ones(100), "same")).sum() - len(x)
+    assert not only_shortcuts_ran(fits)
+    assert_allclose(fits.loglik, exact, rtol=1e-10)
