@@ -122,7 +122,7 @@ def test_a_density_is_traced_again_if_a_constant_or_a_rule_differs():
 
 def test_another_check_does_not_vouch_for_an_fft():
     def model(x, a):
-        logs = jnp.log(jnp.convolve(a * x, np.ones(100), "same"))
+        logs = jnp.log(a * abs(jnp.convolve(x, np.ones(100), "same")))
         return logs - a + nan_unless(a > 0, "INTEGRAL")
 
     x = np.exp(-T / 4.5)  # its tail is below an FFT's rounding
