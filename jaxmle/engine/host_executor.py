@@ -148,7 +148,9 @@ class HostExecutor(Executor):
             return super().values_around(fits, points)
         # Points that share a lane share its data, and what is prepared from that.
         count, groups = points.shape[1], -(-points.shape[1] // kernels.GROUP)
-        rows = points[:, np.arange(groups * kernels.GROUP) % count].reshape(len(fits) * groups, -1)
+        if count % kernels.GROUP:
+            points = points[:, np.arange(groups * kernels.GROUP) % count]
+        rows = points.reshape(len(fits) * groups, -1)
         found = self._normalised(kernels.grouped_values, fits.repeat(groups), rows)
         return found.reshape(len(fits), -1)[:, :count]
 

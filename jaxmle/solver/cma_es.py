@@ -13,6 +13,8 @@ from jaxmle.solver import tolerances
 from jaxmle.solver.records import Lanes
 
 PATIENCE = 30  # generations between tests of progress
+# On a small budget, a population whose W differs by less lies within 0.0002 errors of its best.
+BRIEF_SPREAD = 1e-8
 DRAWS = 1021  # a prime, so that successive generations take different windows of the table
 
 
@@ -54,6 +56,7 @@ def search(lanes: Lanes, x: np.ndarray, widths: np.ndarray, is_brief: bool) -> n
         if not generation:
             sizes = np.where(np.isfinite(top - last), np.minimum(top - last, 1), 1)
         level = top - last <= 16 * eps * np.maximum(abs(best_value[live]), sizes[live])
+        level |= is_brief & (top - last <= BRIEF_SPREAD * sizes[live])
         going = ~level & ~np.all(abs(root).max(axis=2) <= eps * abs(mean), axis=1)
         # A population that neither contracts nor gains is following a runaway, not a crease.
         if generation % PATIENCE == 0:

@@ -68,12 +68,15 @@ def maximise(lanes: Lanes, end: Solution, options: SolverOptions) -> Outcome:
     live, zeros = np.arange(count), np.zeros((3, count), np.int32)
     best = take(Outcome(end, end.basis), live)
     progress = _Progress(best, lanes.x0.copy(), np.zeros_like(lanes.x0), *zeros)
-    is_brief = options.max_steps < STEPS_PER_ASCENT  # a small budget also limits the examinations
+    is_brief = _is_brief(options)
     some, before, is_news = lanes, take(progress, live), np.ones(count, bool)
     with np.errstate(all="ignore"):
         while True:
             budget = np.where(is_news, options.max_steps - before.steps - end.steps, 0)
-            after, done = _plan(before, _examine(some, end, budget, is_brief), some.x0, options)
+            found = _examine(some, end, budget, is_brief)
+            if is_brief and options.attempts > 1:
+                _postpone_searches(found, before.attempt + before.resumptions == 0)
+            after, done = _plan(before, found, some.x0, options)
             put(progress, live, after)
             live = live[~done]
             if not len(live):
@@ -88,6 +91,11 @@ def maximise(lanes: Lanes, end: Solution, options: SolverOptions) -> Outcome:
             before.attempt[:] += counts - 1
 
 
+def _is_brief(options: SolverOptions) -> bool:
+    """A small budget of steps also limits the examinations."""
+    return options.max_steps < STEPS_PER_ASCENT
+
+
 def _ascend_again(
     lanes: Lanes, progress: _Progress, counts: np.ndarray, options: SolverOptions, is_brief: bool
 ) -> Solution:
@@ -98,7 +106,9 @@ def _ascend_again(
         start[rows] = cma_es.search(some, start[rows], progress.widths[rows], is_brief)
     lane, later = np.nonzero(np.arange(counts.max()) < counts[:, None])
     radius, scaling, exact = ATTEMPTS[progress.attempt[lane] + later].T
-    shares = (options.max_steps - progress.steps) // counts
+    # Without a diagnosis so far, a share is kept for the examination and for what it leads to.
+    is_open = (counts > 1) & ~progress.best.solution.at_top
+    shares = (options.max_steps - progress.steps) // (counts + is_open)
     options = options._replace(
         max_steps=np.minimum(shares, steps_per_ascent(options.max_steps))[lane],
         exact_steps=np.where(exact, np.inf, options.exact_steps),
@@ -167,6 +177,17 @@ def _examine(lanes: Lanes, end: Solution, budget: np.ndarray, is_brief: bool) ->
     _follow_collapse(lanes, examined)
     put(found, rows, examined)
     return found
+
+
+def _postpone_searches(found: _Examination, first: np.ndarray) -> None:
+    """An edge may only be in the way, and fresh attempts cost far less than a search along it.
+
+    So a `first` end there counts as undiagnosed, and the best of all attempts is examined anew.
+    """
+    end = found.outcome.solution
+    rows = first & (end.cause == Cause.EDGE) & found.widths.any(axis=1)
+    end.status[rows], end.cause[rows], end.covariance[rows] = Status.STALLED, Cause.PLAIN, np.nan
+    found.beside[rows], found.widths[rows], found.overtaken[rows] = found.highest[rows], 0, False
 
 
 def _with_levelled_runaways(lanes: Lanes, point: Polished, rays: Survey) -> Survey:
@@ -250,6 +271,9 @@ def _plan(
     # An attempt that ends below a known kink or edge would only find that again.
     known = searched | (old.status == Status.NOT_SMOOTH)
     search_next = found.widths.any(axis=1) & (gained | ~known)
+    # On a small budget, a search that only crept along an edge is not repeated.
+    is_slow = (new.cause == Cause.EDGE) & (new.loglik < old.loglik + tolerances.SLOW_GAIN)
+    search_next &= ~(searched & is_slow & _is_brief(options))
     resume = (found.overtaken | search_next) & (before.resumptions < MOST_RESUMPTIONS) & ~again
     # A point that has a higher one in sight is no maximum of any kind.
     refuted = found.overtaken & (new.ok | (~resume & (new.status <= Status.NOT_IDENTIFIED)))

@@ -162,7 +162,8 @@ def _iterate(
         stagnant = settled & (new.decrement < 1e-2) & (new.decrement > 0.9 * old.decrement)
         put(state, live[accept], take(new, accept))
         fraction[live] = np.where(accept, np.minimum(2 * fraction[live], 1), fraction[live] / 8)
-        setbacks[live] += ~accept | stagnant
+        # A step over an edge counts double on a small budget: no smooth maximum is in its way.
+        setbacks[live] += (~accept | stagnant) * (1 + (is_brief & ~finite))
         steps[live] = number
 
         variance = np.sum(_basis(unit[live], new) ** 2, axis=2)
