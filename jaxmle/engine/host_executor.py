@@ -14,7 +14,6 @@ from jaxmle.engine.kernels import Ascents, Haste, Inputs, Kernel
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.progress import SILENT, Progress
 from jaxmle.ir import shortcuts
-from jaxmle.ir.analysis import MOST_JETS
 from jaxmle.ir.derivatives import lower_triangle
 from jaxmle.ir.program import Values
 from jaxmle.model.checks import has_invalid_values
@@ -22,6 +21,7 @@ from jaxmle.objective import verification
 from jaxmle.objective.block_loop import FINISHED, SHARE
 from jaxmle.objective.plan import INVALID, Plan
 from jaxmle.solver.arrays import Numeric, take
+from jaxmle.solver.linalg import LARGEST_SWEPT
 from jaxmle.solver.records import QuadraticModel, SolverOptions, as_model
 from jaxmle.solver.solution import CAUSE, LOGLIK, STATUS, STEPS, WORST_OK, from_rows
 from jaxmle.solver.status import Cause, Status
@@ -289,7 +289,7 @@ class HostExecutor(Executor):
     def _compiled_step(self) -> compiled_step.CompiledStep | None:
         """A small model would not repay it, and a very slow one has no use for it."""
         is_quick = self.executables.seconds(jets=True) < policy.SLOW_SECONDS
-        suits = self.executables.is_heavy and is_quick and self.size <= MOST_JETS
+        suits = self.executables.is_heavy and is_quick and self.size <= LARGEST_SWEPT
         poles = (False,) * self.size if self.poles is None else tuple(self.poles.tolist())
         return compiled_step.step_for(poles, self.dtype) if suits and self.blocks.on_cpu else None
 

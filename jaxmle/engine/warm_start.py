@@ -24,13 +24,16 @@ from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.records import Bounds
 
 MANY_PARAMETERS = 300  # from here on, a dense Hessian at every step would dominate
+MANY_COEFFICIENTS = 2000  # the same where linear predictors make it cheap, but for its inverse
 MOST_STEPS, PATIENCE = 2000, 30
 GAIN = 1e-5  # in W, which must be made every PATIENCE steps
 
 
 def needs_warm_start(problem: Problem) -> bool:
     size = problem.layout.size
-    return size >= MANY_PARAMETERS or (size > 0 and problem.settings.optimizer is not None)
+    if problem.settings.optimizer is not None or size < MANY_PARAMETERS:
+        return size > 0 and problem.settings.optimizer is not None
+    return size >= MANY_COEFFICIENTS or not problem.executables.rewritten.row_inputs
 
 
 def warm_started(problem: Problem) -> Problem:

@@ -1,6 +1,7 @@
 """Facts that can be read off a program without running it."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 
@@ -16,6 +17,9 @@ from jaxmle.solver.arrays import Numeric
 
 # The most parameters for which a separate array per derivative beats matrix algebra.
 MOST_JETS = 24
+MOST_SPARSE_JETS = 100  # where few pairs of them meet, as in a sum of many peaks
+# With so many slopes, a product of matrices is faster than a sum for each pair of them.
+MANY_SLOPES = 13
 MOST_JETS_WHEN_MIXING = 6
 MOST_JETS_WITH_OTHERS = 12  # where some operation is neither elementwise nor linear
 # With so many rows, jets that mix them repay their compilation. The upper limit is there
@@ -92,7 +96,37 @@ def suits_jets(program: Program, active: Collection[int], size: int, rows: int) 
     mixing += [op for op in others if not iterations.row_shape(program, op)]
     if any(program.size(v) >= rows for op in mixing for v in op.inputs + op.outputs):
         most = MOST_JETS_WITH_OTHERS if rows in WORTH_MIXING else MOST_JETS_WHEN_MIXING
-    return size <= most and all(_has_second_derivative(program, op, active) for op in ops)
+    return size <= most and is_twice_differentiable(program, active)
+
+
+def suits_sparse_jets(program: Program, active: Collection[int], sources: Collection[int]) -> bool:
+    """Whether jets by some scalar `sources` need no more sums than `MOST_JETS` parameters can.
+
+    The first variable with `MANY_SLOPES` counts as one parameter, as in `jets.propagate_via`.
+    """
+    ops = [op for op in program.ops if any(v in active for v in op.outputs)]
+    if len(sources) > MOST_SPARSE_JETS or not all(map(_is_on_each_row, ops)):
+        return False
+    keys, pairs, widths = {v: {v} for v in sources}, set[tuple[int, int]](), dict[int, int]()
+    for op in ops:
+        for v in op.inputs if op.name not in LINEAR else ():
+            if len(keys.get(v, ())) >= MANY_SLOPES and keys[v].isdisjoint(widths):
+                widths[v], keys[v] = len(keys[v]), {v}
+        keys[op.outputs[0]] = own = set[int]().union(*(keys.get(v, ()) for v in op.inputs))
+        if op.name not in LINEAR:
+            pairs.update(itertools.combinations(sorted(own), 2))
+    sums = sum(widths.get(a, 1) * widths.get(b, 1) for a, b in pairs)
+    return sums <= math.comb(MOST_JETS, 2) and all(program.size(v) == 1 for v in sources)
+
+
+def _is_on_each_row(op: Op) -> bool:
+    return is_elementwise(op) or op.name in LINEAR - MIXING
+
+
+def is_twice_differentiable(program: Program, active: Collection[int]) -> bool:
+    """In forward mode."""
+    ops = (op for op in program.ops if any(v in active for v in op.outputs))
+    return all(_has_second_derivative(program, op, active) for op in ops)
 
 
 def _has_second_derivative(program: Program, op: Op, active: Collection[int]) -> bool:

@@ -20,9 +20,6 @@ from jaxmle.ir.operations import LINEAR, REARRANGING, SUMS, is_elementwise
 from jaxmle.ir.program import Builder, Op, Program, Values
 from jaxmle.solver.arrays import Numeric
 
-# With so many slopes, a product of matrices is faster than a sum for each pair of them.
-MANY_SLOPES = 13
-
 First = dict[int, Numeric]
 Second = dict[tuple[int, int], Numeric]  # the larger index comes first
 
@@ -122,7 +119,7 @@ def propagate_via(
 
     def count_as_one(variables: Iterable[int], fewest: int, position: int) -> None:
         for v in variables:
-            keys, key = jets.get(v, CONSTANT).first.keys(), analysis.MOST_JETS + v
+            keys, key = jets.get(v, CONSTANT).first.keys(), analysis.MOST_SPARSE_JETS + v
             if len(keys) >= fewest and keys.isdisjoint(own) and keeps_rows_apart(v, ops[position:]):
                 own[key], jets[v] = jets[v], Jet({key: lax.full_like(values[v], 1)}, {})
 
@@ -130,7 +127,7 @@ def propagate_via(
     count_as_one(middle, 2, 0)
     for position, op in enumerate(ops):
         if op.name not in LINEAR:
-            count_as_one(op.inputs, MANY_SLOPES, position)
+            count_as_one(op.inputs, analysis.MANY_SLOPES, position)
         _apply(program, op, values, jets, active)
         _store(stored.intersection(op.outputs), values, jets)
     return values, jets, own

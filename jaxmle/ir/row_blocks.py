@@ -61,7 +61,10 @@ class Part[Term: Summand](NamedTuple):
 
 
 class Summation[Term: Summand]:
-    """`block_elements` is the size to aim for, for derivatives along so many `directions`."""
+    """`block_elements` is the size to aim for, for derivatives along so many `directions`.
+
+    In blocks, an axis may be written out if it is no longer than `longest`.
+    """
 
     def __init__(
         self,
@@ -71,12 +74,13 @@ class Summation[Term: Summand]:
         block_elements: int,
         directions: int,
         for_jets: bool,
+        longest: int = LONGEST_IN_BLOCKS,
     ) -> None:
         self.builder = Builder(extending=program)
         self.sources, self.for_jets = sources, for_jets
         self.program = self.builder.program
         self.stored: set[int] = set()  # to compute once, however cheap
-        self.elements, self.directions = block_elements, directions
+        self.elements, self.directions, self.longest = block_elements, directions, longest
         each = [self._parts(term) for term in terms]
         self.parts = self._joined(each)
         # Only jets hand derivatives on from block to block, so they may have parts of their own.
@@ -208,7 +212,7 @@ class Summation[Term: Summand]:
         if not is_few and (max(shape) < NARROW or math.prod(shape[i] for i in short) > LONGEST):
             short = []
         affordable = MOST_DERIVATIVES // math.comb(self.directions + 2, 2)
-        tries = [(short, LONGEST_IN_BLOCKS, min(affordable, MOST_PIECES))] * bool(part.block)
+        tries = [(short, self.longest, min(affordable, MOST_PIECES))] * bool(part.block)
         for axes, longest, most in [*tries, (short, LONGEST, MOST_PIECES), ([], 1, math.inf)]:
             unrolled = self._unrolled(variables, shape, axes, longest)
             if len(unrolled.recipes) <= most:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmle.ir import jets, map_reduce
+from jaxmle.ir.analysis import MANY_SLOPES
 from jaxmle.ir.program import Values
 from jaxmle.ir.row_blocks import Part
 from jaxmle.model.terms import Term
@@ -35,18 +36,23 @@ def sum_jets(
         values, found = (
             {v: dual[i] for v, dual in zip(before, state, strict=True)} for i in (0, 1)
         )
-        model, state = _of_block(plan, known | block | values, seeds | found, exact, part)
+        size = plan.likelihood.layout.size
+        model, state = sum_block(plan, known | block | values, seeds | found, exact, part, size)
         return model, jets.filled(state, every)
 
     start = jets.filled([(known[v], seeds.get(v, jets.CONSTANT)) for v in initial], every)
     return over_blocks(prepared, part, step, start, stage)
 
 
-def _of_block(
-    plan: Plan, known: Values, seeds: dict[int, jets.Jet], exact: Array | bool, part: Part[Term]
+def sum_block(
+    plan: Plan,
+    known: Values,
+    seeds: dict[int, jets.Jet],
+    exact: Array | bool,
+    part: Part[Term],
+    size: int,
 ) -> tuple[QuadraticModel, list[jets.Dual]]:
-    """The sums over one block, and the state after it."""
-    size = plan.likelihood.layout.size
+    """The sums over one block, for `seeds` with so many keys, and the state after it."""
     after = [carry.after for carry in part.carries]
     known, seeds = jets.propagate(plan.program, known, seeds, plan.active, after)
     terms = [t._replace(information=()) if exact is True else t for t in part.columns]
@@ -65,7 +71,7 @@ def _of_block(
         for term in terms:
             first, second = _outer_jet(term, values, found, exact)
             for key, (slopes, _) in middle.items():
-                if plan.on_cpu and len(slopes) >= jets.MANY_SLOPES and (key, key) in second:
+                if plan.on_cpu and len(slopes) >= MANY_SLOPES and (key, key) in second:
                     bend = jnp.broadcast_to(second.pop((key, key)), values[term.rows].shape)
                     (weights,) = counted(part, term, values, [-bend])
                     products.append(_weighted_products(weights, slopes, size))
@@ -74,7 +80,7 @@ def _of_block(
         return [collections.OrderedDict(jets.added(rows)) for rows in alike.values()]
 
     if plan.on_cpu:
-        summed = _sum_together if part.block else _sum_in_two
+        summed = sum_together if part.block else _sum_in_two
         sums = jets.added(
             dict(zip(rows, summed(list(rows.values())), strict=True)) for rows in summands()
         )
@@ -86,6 +92,16 @@ def _of_block(
     curvature = functools.reduce(jnp.add, products, jnp.stack(list(map(jnp.stack, rows))))
     state = [(known[v], seeds.get(v, jets.CONSTANT)) for v in after]
     return QuadraticModel(sums["value"], jnp.stack(score), curvature), state
+
+
+def row_derivatives(
+    plan: Plan, part: Part[Term], known: Values, seeds: dict[int, jets.Jet], exact: Array | bool
+) -> list[dict[Hashable, Array]]:
+    """`_rows` for each column of a part, by the keys of the `seeds`."""
+    terms = [t._replace(information=()) if exact is True else t for t in part.columns]
+    wanted = [v for term in terms for v in term.summed_variables()]
+    values, found = jets.propagate(plan.program, known, seeds, plan.active, wanted)
+    return [_rows(part, t, values, _outer_jet(t, values, found, exact), {}, exact) for t in terms]
 
 
 def _outer_jet(
@@ -133,20 +149,20 @@ def _rows(
 def _sum_in_two(arrays: list[Array]) -> list[Array]:
     """The value gets a loop of its own. A CPU overlaps the passes of a loop only if it is short."""
     # One derivative goes with it, because XLA would not fuse a lone sum with its rows.
-    return [total for some in (arrays[:2], arrays[2:]) if some for total in _sum_together(some)]
+    return [total for some in (arrays[:2], arrays[2:]) if some for total in sum_together(some)]
 
 
 @jax.custom_jvp
-def _sum_together(arrays: list[Array]) -> list[Array]:
+def sum_together(arrays: list[Array]) -> list[Array]:
     zeros = [np.zeros((), array.dtype) for array in arrays]
     return lax.reduce(
         arrays, zeros, lambda a, b: list(map(lax.add, a, b, strict=True)), range(arrays[0].ndim)
     )
 
 
-@_sum_together.defjvp
+@sum_together.defjvp
 def _sum_apart(
     primals: tuple[list[Array]], tangents: tuple[list[Array]]
 ) -> tuple[list[Array], list[Array]]:
     # JAX cannot transpose a joint reduction.
-    return _sum_together(*primals), list(map(jnp.sum, *tangents, strict=True))
+    return sum_together(*primals), list(map(jnp.sum, *tangents, strict=True))

@@ -17,6 +17,7 @@ from jaxmle.model.terms import Term
 from jaxmle.objective.block_loop import FINISHED, SHARE, add_trees, counted, over_blocks
 from jaxmle.objective.jet_sums import sum_jets
 from jaxmle.objective.plan import INVALID, Plan
+from jaxmle.objective.predictor_sums import sum_predictors
 from jaxmle.solver.arrays import take
 from jaxmle.solver.records import QuadraticModel, as_model
 
@@ -63,6 +64,8 @@ class Objective:
         """
         if not (self.plan.jets if basis is None else self.plan.jets_along_basis):
             return self._by_transforms(x, basis, exact, _every)
+        if self.plan.row_inputs:
+            return self._by_predictors(x, exact)
         plan, known, seeds, models = self.plan, self._known(x), self._seeds(x.dtype, basis), []
         for number, stage in enumerate(plan.stages, -len(plan.stages)):
             shared = stage.outside_blocks
@@ -97,21 +100,36 @@ class Objective:
 
         return self._checked(self.total(of_block))
 
+    def _by_predictors(self, x: Array, exact: Array | bool) -> QuadraticModel:
+        (stage,), models = self.plan.stages, []
+        shared = functools.partial(self.evaluate, variables=stage.outside_blocks)
+        for part, inputs in zip(stage.parts, self.plan.row_inputs, strict=True):
+            if inputs:
+                models.append(sum_predictors(self.plan, part, inputs, shared, x, exact))
+            else:
+                models.append(self._summed(part, functools.partial(self._expanded, x, None, exact)))
+        model = functools.reduce(add_trees, models)
+        return model._replace(value=self._checked(model.value))
+
     def _by_transforms(
         self, x: Array, basis: Array | None, exact: Array | bool, chosen: Choice
     ) -> QuadraticModel:
-        def expand(part: Part[Term], block: Values) -> tuple[Array, Array, Array]:
-            elements = self.likelihood.largest * (part.block or 1) // (part.length or 1)
-            return derivatives.expansion(
-                lambda x: self._summands(part, block, x, exact),
-                x,
-                self.plan.forward,
-                max(1, WORKING_ELEMENTS // max(elements, len(x))),
-                basis,
-            )
+        model = self.total(functools.partial(self._expanded, x, basis, exact), chosen)
+        return model._replace(value=self._checked(model.value))
 
-        value, score, hessian = self.total(expand, chosen)
-        return QuadraticModel(self._checked(value), score, -hessian)
+    def _expanded(
+        self, x: Array, basis: Array | None, exact: Array | bool, part: Part[Term], block: Values
+    ) -> QuadraticModel:
+        """One block, by JAX's own transforms."""
+        elements = self.likelihood.largest * (part.block or 1) // (part.length or 1)
+        value, score, hessian = derivatives.expansion(
+            lambda x: self._summands(part, block, x, exact),
+            x,
+            self.plan.forward,
+            max(1, WORKING_ELEMENTS // max(elements, len(x))),
+            basis,
+        )
+        return QuadraticModel(value, score, -hessian)
 
     def total[Tree](
         self, function: Callable[[Part[Term], Values], Tree], chosen: Choice = _every
@@ -122,13 +140,14 @@ class Objective:
             part._replace(terms=[t for t in part.terms if (t.name, t.observations) in names])
             for part in self.plan.parts
         ]
+        return functools.reduce(add_trees, (self._summed(p, function) for p in parts if p.terms))
 
-        def summed(part: Part[Term]) -> Tree:
-            return over_blocks(
-                self.prepared, part, lambda block, _: (function(part, block), None), None
-            )
-
-        return functools.reduce(add_trees, (summed(part) for part in parts if part.terms))
+    def _summed[Tree](
+        self, part: Part[Term], function: Callable[[Part[Term], Values], Tree]
+    ) -> Tree:
+        return over_blocks(
+            self.prepared, part, lambda block, _: (function(part, block), None), None
+        )
 
     def _known(self, x: Array) -> Values:
         likelihood = self.likelihood

@@ -8,13 +8,15 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxmle.ir import analysis, scans
+from jaxmle.ir import analysis, predictors, scans
 from jaxmle.ir.complex_parts import in_real_arithmetic
-from jaxmle.ir.lowering import lowered
+from jaxmle.ir.lowering import LONG_RUN, lowered
 from jaxmle.ir.operations import FACTORISING, NOT_REORDERABLE, uses
+from jaxmle.ir.predictors import RowInputs
 from jaxmle.ir.program import Builder, Program, Values
 from jaxmle.ir.row_blocks import Part, Summation
 from jaxmle.ir.sums import inner_sums, summands
+from jaxmle.ir.unroll import LONGEST
 from jaxmle.model.checks import has_invalid_values
 from jaxmle.model.likelihood import Likelihood, differentiated
 from jaxmle.model.terms import Term
@@ -28,6 +30,7 @@ Level = Literal["as written", "written blocks", "plain", "jets", "blocks"]
 
 MOST_FORWARD = 8  # parameters, for forward mode where the model is not elementwise
 JETS_BLOCK = 4096  # elements of a block of rows
+MATRIX_BLOCK = 1024  # rows, where each has many columns of a design matrix
 GENERAL_BLOCK = 2**17  # the same, times the parameters, where derivatives have an axis of those
 ACCELERATOR_BLOCKS = 2**23, 2**24  # the same two for a GPU
 NO_BLOCKS = 2**62
@@ -49,9 +52,16 @@ class Plan:
         self.likelihood, sources = likelihood, likelihood.sources
         self.forward = likelihood.suits_jets or size <= MOST_FORWARD
         self.program = program.as_written() if level == "as written" else program
+        summation: Summation[Term] | None
         self.parts, stored = [Part(list(terms), {})], set[int]()
         self.jets, self.on_cpu, inner, last = False, on_cpu, {}, self.parts
-        if summation := _summation(likelihood, level, on_cpu):
+        # For each part, if the rows are differentiated by their inputs and not by the parameters.
+        self.row_inputs: list[RowInputs | None] = []
+        if level == "blocks" and on_cpu and (found := _for_predictors(likelihood)):
+            summation, self.row_inputs = found
+        else:
+            summation = _summation(likelihood, level, on_cpu)
+        if summation:
             self.program, self.parts, stored = summation.program, summation.parts, summation.stored
             self.jets, inner, last = summation.for_jets, summation.inner, summation.jets_parts
         # Along a basis no derivative is zero, so jets of many parameters would compile too slowly.
@@ -64,7 +74,7 @@ class Plan:
         is_opened |= self.program is not whole
         self.is_rewritten = self.jets or self.has_blocks or is_opened or bool(self.program.replaced)
 
-        self.stages = [self._stage(*pair) for pair in [*inner.items(), (None, last)]]
+        self.stages = [_stage(self.program, *pair) for pair in [*inner.items(), (None, last)]]
         self.all_parts = [part for stage in self.stages for part in stage.parts]
         columns = [column for part in self.all_parts for column in part.columns]
         summed = [term for part in self.all_parts for term in part.terms] + columns
@@ -78,18 +88,6 @@ class Plan:
         self.factorises = likelihood.factorises and any(uses(op, FACTORISING) for op in used)
         # What is computed once for a fit, and not at every step.
         self.kept = sorted(kept - self.program.downstream(varying) - set(program.inputs))
-
-    def _stage(self, variable: int | None, parts: list[Part[Term]]) -> Stage:
-        program, cuts = self.program, [v for part in parts for v in part.given]
-        columns = [column for part in parts for column in part.columns]
-        wanted = [v for column in columns for v in column.summed_variables()]
-        wanted += _handed_on(parts)
-        in_blocks = program.downstream(cuts)
-        shortest = min(part.block or NO_BLOCKS for part in parts)
-        # Later stages may need what an inner sum has, even if that has no blocks.
-        ops = program.needed(wanted) if cuts or variable is not None else []
-        outside = [v for op in ops for v in op.outputs if v not in in_blocks]
-        return Stage(variable, parts, wanted, [v for v in outside if program.size(v) < shortest])
 
     def prepare(self, inputs: Sequence[Numeric], known: Values | None = None) -> Values:
         """What stays the same throughout one fit. Some of it may be `known` already.
@@ -116,6 +114,19 @@ class Plan:
         """The keys of `prepare` that may differ between fits, if these inputs do."""
         own = [v for v, flag in zip(self.program.inputs, per_fit, strict=True) if flag]
         return self.program.downstream(own) | ({INVALID} if own else set())
+
+
+def _stage(program: Program, variable: int | None, parts: list[Part[Term]]) -> Stage:
+    cuts = [v for part in parts for v in part.given]
+    columns = [column for part in parts for column in part.columns]
+    wanted = [v for column in columns for v in column.summed_variables()]
+    wanted += _handed_on(parts)
+    in_blocks = program.downstream(cuts)
+    shortest = min(part.block or NO_BLOCKS for part in parts)
+    # Later stages may need what an inner sum has, even if that has no blocks.
+    ops = program.needed(wanted) if cuts or variable is not None else []
+    outside = [v for op in ops for v in op.outputs if v not in in_blocks]
+    return Stage(variable, parts, wanted, [v for v in outside if program.size(v) < shortest])
 
 
 def _summation(likelihood: Likelihood, level: Level, on_cpu: bool) -> Summation[Term] | None:
@@ -157,6 +168,41 @@ def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
     rows = max(program.size(column.rows) for part in parts for column in part.columns)
     suits = likelihood.suits_jets or analysis.suits_jets(program, active, size, rows)
     return summation if suits else None
+
+
+def _for_predictors(
+    likelihood: Likelihood,
+) -> tuple[Summation[Term], list[RowInputs | None]] | None:
+    """The sums and the inputs of each part, if its rows have far fewer inputs than parameters."""
+    size, sources = likelihood.layout.size, likelihood.sources
+    if size <= LONGEST or likelihood.largest < LONG_RUN:
+        return None
+    program = in_real_arithmetic(lowered(likelihood.program, sources, likelihood.rows))
+    active = analysis.active_variables(program, sources, differentiated(likelihood.terms))
+    opened = _opened(predictors.in_columns(program, active), likelihood.terms)
+    active = analysis.active_variables(opened[0], sources, differentiated(opened[1]))
+    has_matrix = any(op.name == "dot_general" and op.outputs[0] in active for op in opened[0].ops)
+    block = MATRIX_BLOCK if has_matrix else JETS_BLOCK
+    summation = Summation(*opened, sources, block, size, for_jets=True, longest=LONGEST)
+    parts = summation.jets_parts
+    program, active = _staged(summation.program, sources, (), parts)
+    outside = {*sources, *_stage(program, None, parts).outside_blocks}
+    blocks = [part for part in parts if part.block]
+    # What has no blocks gets JAX's transforms, and so must be small.
+    in_blocks = program.downstream(v for part in blocks for v in part.given)
+    if not blocks or any(program.size(v) >= LONG_RUN for v in active - in_blocks):
+        return None
+
+    found: list[RowInputs | None] = []
+    for part in parts:
+        rows = [v for column in part.columns for v in column.summed_variables()]
+        inputs = predictors.row_inputs(program, rows, outside, active)
+        if part.carries or (part.block and not inputs.suit_jets(program, rows, active)):
+            return None
+        found.append(inputs if part.block else None)
+    is_needed = size > analysis.MOST_JETS or any(inputs and inputs.predictors for inputs in found)
+    suits = is_needed and analysis.is_twice_differentiable(program, active)
+    return (summation, found) if suits else None
 
 
 def _staged(
