@@ -11,13 +11,14 @@ from jax import Array, lax
 
 from jaxmle.distributions.incomplete import log_gamma_tails
 from jaxmle.distributions.special import penalty
-from jaxmle.ir import compat, rowwise, scans, small_matrices, special_functions
+from jaxmle.ir import compat, reshapes, rowwise, scans, small_matrices, special_functions
 from jaxmle.ir.elementwise import on_shape
 from jaxmle.ir.operations import has_repeatable_results
 from jaxmle.ir.program import Builder, Op, Program, Replacement, can_be_opened, rebuilt
 from jaxmle.ir.scans import MANY_ROWS
 from jaxmle.ir.segments import MOST_SEGMENTS
 from jaxmle.ir.unroll import LONGEST
+from jaxmle.ir.vectorised import REPLACEMENTS
 
 LONG_RUN = 10_000  # rows; shorter ones are not cut into blocks
 FEW_SUMS = 4  # so few are each worth a loop of their own, even if they are shorter than that
@@ -42,6 +43,10 @@ def lowered(program: Program, sources: Collection[int], wanted: Collection[int])
             ours = functools.partial(_incomplete_gamma, op.name)
             return _with_lowering(builder, lambda: builder.apply(ours, op.inputs), moves=True)
         moves = not moving.isdisjoint(op.inputs)
+        is_long = moves and reshapes.is_plain(op) and program.size(op.inputs[0]) >= LONG_RUN
+        if is_long and (lengths := reshapes.split_lengths(program, *op.inputs, *op.outputs)):
+            reached = builder.program.downstream(sources)
+            return [reshapes.with_rows_split(builder, op.inputs[0], lengths, reached)]
         return [] if apart.issuperset(op.outputs) else _lower(builder, op, moves)
 
     return rebuilt(program, instead)
@@ -100,12 +105,17 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
         return builder.apply(picked, op.inputs[:1])
     if moves and op.name in _SCATTERS and (placed := _at_one_place(program, op)):
         return builder.apply(placed, op.inputs[::2])
+    if moves and op.name in _SCATTERS and (everywhere := _one_number_placed(program, op)):
+        return builder.apply(*everywhere)
+    if moves and op.name == "dynamic_slice" and (fixed := _known_slice(program, op)):
+        return builder.apply(fixed, op.inputs[:1])
     if op.name == "gather" and _picks_from_each_row(program, op):
         return builder.apply(functools.partial(_from_each_row, op), op.inputs)
     if op.name == compat.CUSTOM_JVP and len(op.outputs) > 1 and has_repeatable_results(op):
         return [builder.apply(_one_result(op, i), op.inputs)[0] for i in range(len(op.outputs))]
     # XLA's own are slow, and those of the data alone stay out of the loop that `unroll` vectorises.
-    if op.name in ("lgamma", "log1p") and not moves and program.size(op.outputs[0]) >= MANY_ROWS:
+    fewest = MANY_ROWS if op.name in ("lgamma", "log1p") else LONG_RUN
+    if op.name in REPLACEMENTS and not moves and program.size(op.outputs[0]) >= fewest:
         kinds, shape = program.shapes(op.inputs), program.shape(op.outputs[0])
         return builder.apply(on_shape(op, kinds, shape, vectorise=True), op.inputs)
     return []
@@ -185,15 +195,27 @@ def _few_long_sums(program: Program, op: Op) -> Callable[..., Array] | None:
 
 
 def _weighted_sum(program: Program, op: Op, moving: Collection[int]) -> Callable[..., Array] | None:
-    """A vector times a moving matrix of many rows, as in quadrature. A sum fuses with its terms."""
+    """A matrix of many rows times a vector, as a sum that fuses with its neighbours."""
     if op.name != "dot_general" or program.size(op.outputs[0]) < LONG_RUN:
         return None
     (summed, paired), ranks = op.params["dimension_numbers"], [a.ndim for a in op.kinds]
     side = int(np.argmax(ranks))
-    if sorted(ranks) != [1, 2] or paired[0] or not summed[0] or op.inputs[side] not in moving:
+    if sorted(ranks) != [1, 2] or paired[0] or not summed[0] or op.outputs[0] not in moving:
         return None
     (axis,), dtype = summed[side], program.types[op.outputs[0]].dtype
-    return lambda *both: (both[side] * jnp.expand_dims(both[1 - side], 1 - axis)).sum(axis, dtype)
+
+    def by_columns(*both: Array) -> Array:
+        pairs = zip(jnp.unstack(both[side], axis=axis), jnp.unstack(both[1 - side]), strict=True)
+        return functools.reduce(jnp.add, (column * factor for column, factor in pairs)).astype(
+            dtype
+        )
+
+    def by_sum(*both: Array) -> Array:
+        return (both[side] * jnp.expand_dims(both[1 - side], 1 - axis)).sum(axis, dtype)
+
+    if op.inputs[side] in moving:
+        return by_sum
+    return by_columns if 0 < op.kinds[1 - side].size <= LONGEST else None
 
 
 def _one_result(op: Op, position: int) -> Callable[..., Array]:
@@ -271,7 +293,46 @@ def _at_one_place(program: Program, op: Op) -> Callable[[Array, Array], Array] |
         is_inside = lax.pad(jnp.ones(window, bool), False, ends)
         return jnp.where(is_inside, _SCATTERS[op.name](array, spread), array)
 
-    return placed
+    def joined(array: Array, update: Array) -> Array:
+        first, rest = int(starts[0]), int(starts[0]) + window[0]
+        middle = _SCATTERS[op.name](array[first:rest], update.reshape(window))
+        return jnp.concatenate(
+            [part for part in (array[:first], middle, array[rest:]) if len(part)]
+        )
+
+    is_run = shape[0] >= LONG_RUN and window[0] < shape[0] and tuple(window[1:]) == shape[1:]
+    return joined if is_run else placed
+
+
+def _one_number_placed(program: Program, op: Op) -> Replacement | None:
+    """`array.at[places].set(number)` and the like, for many places, choose by a mask."""
+    spread = program.producers.get(op.inputs[2])
+    if not spread or spread.name != "broadcast_in_dim" or program.shape(spread.inputs[0]):
+        return None
+    is_applied = op.name == "scatter" and op.params["update_jaxpr"] is not None  # by `apply`
+    is_repeated = op.name == "scatter-mul" and not op.params["unique_indices"]
+    if is_applied or is_repeated or program.kind(op.outputs[0]) != "f":
+        return None
+
+    def placed(array: Array, places: Array, number: Array) -> Array:
+        ones, numbers = jnp.ones(op.kinds[2].shape, array.dtype), op.params["dimension_numbers"]
+        counts = lax.scatter_add(
+            jnp.zeros(array.shape, array.dtype), places, ones, numbers, mode=op.params["mode"]
+        )
+        update = jnp.full_like(array, number) if op.name == "scatter" else counts * number
+        return jnp.where(counts > 0, _SCATTERS[op.name](array, update), array)
+
+    return placed, (*op.inputs[:2], spread.inputs[0])
+
+
+def _known_slice(program: Program, op: Op) -> Callable[[Array], Array] | None:
+    """As in a loop over the components of a parameter, once that is written out."""
+    starts = [_known_value(program, v) for v in op.inputs[1:]]
+    if any(start is None for start in starts):
+        return None
+    sizes = np.array(op.params["slice_sizes"], int)
+    first = np.clip(np.array(starts, int), 0, np.array(program.shape(op.inputs[0]), int) - sizes)
+    return lambda array: lax.slice(array, first.tolist(), (first + sizes).tolist())
 
 
 def _from_each_row(op: Op, table: Array, places: Array) -> Array:

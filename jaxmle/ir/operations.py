@@ -53,8 +53,8 @@ REARRANGING: dict[str, Callable[[np.ndarray, compat.Params], list[np.ndarray]]] 
 # These are linear in their real arguments, apart from a gather's fill value, but XLA gives each
 # use a loop of its own.
 MIXING = {
-    "concatenate", "cumsum", "dynamic_slice", "gather", "pad", "reduce_sum", "rev", "stack",
-    "transpose",
+    "concatenate", "cumsum", "dynamic_slice", "gather", "pad", "reduce_sum", "rev", "scatter-add",
+    "stack", "transpose",
 }  # fmt: skip
 
 LINEAR = (
@@ -141,6 +141,10 @@ def rule_derivatives(op: Op) -> ClosedJaxpr:
 
     with jax.enable_x64(jax.enable_x64.value or any(k.dtype == np.float64 for k in op.kinds)):
         return jax.make_jaxpr(derivatives)(*op.kinds)
+
+
+def inner_operations(op: Op) -> int:
+    return sum(map(_count, jaxprs_in_params(op.params)))
 
 
 def _count(jaxpr: Jaxpr) -> int:

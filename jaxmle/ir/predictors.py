@@ -66,6 +66,12 @@ def row_inputs(
     return RowInputs([v for v in dict.fromkeys(read) if v in outside and v in active], predictors)
 
 
+def has_matrix(program: Program, active: Collection[int]) -> bool:
+    """Whether some predictor is a product."""
+    found = (_predictor(program, op, active) for op in program.ops)
+    return any(predictor and not predictor.is_look_up for predictor in found)
+
+
 def _predictor(program: Program, op: Op, active: Collection[int]) -> Predictor | None:
     """Only in the forms that `in_columns` leaves."""
     if op.name not in ("dot_general", "gather") or op.outputs[0] not in active:

@@ -24,7 +24,9 @@ def is_plain(op: Op) -> bool:
     return op.name == "reshape" and op.params["dimensions"] is None
 
 
-def with_rows_split(builder: Builder, variable: int, lengths: Shape, moving: Collection[int]) -> int:
+def with_rows_split(
+    builder: Builder, variable: int, lengths: Shape, moving: Collection[int]
+) -> int:
     """The variable with its first axis reshaped to two `lengths`, from data reshaped likewise."""
     program = builder.program
 
@@ -53,4 +55,8 @@ def with_rows_split(builder: Builder, variable: int, lengths: Shape, moving: Col
         mapped = jax.vmap(on_column, ([axis + 1 for _, axis in ends], None), 1)
         return mapped(list(arrays[: len(ends)]), list(arrays[len(ends) :]))
 
-    return builder.apply(on_all, [split(*end) for end in ends] + whole)[0] if steps else split(variable, 0)
+    return (
+        builder.apply(on_all, [split(*end) for end in ends] + whole)[0]
+        if steps
+        else split(variable, 0)
+    )

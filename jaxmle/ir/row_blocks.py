@@ -13,8 +13,8 @@ from typing import NamedTuple, Protocol, Self
 import jax
 import numpy as np
 
-from jaxmle.ir import compat, recursions, rowwise, segments
-from jaxmle.ir.operations import CHEAP, is_repeatable
+from jaxmle.ir import recursions, reshapes, rowwise, segments
+from jaxmle.ir.operations import CHEAP
 from jaxmle.ir.program import Builder, Op, Program
 from jaxmle.ir.unroll import LONGEST, Along, Unrolled
 from jaxmle.solver.arrays import Numeric
@@ -125,18 +125,36 @@ class Summation[Term: Summand]:
 
     def _parts(self, term: Term, rule: rowwise.Rule = rowwise.argument_axes) -> list[Part[Term]]:
         """In blocks if it can be, or else in segments if some of those can be."""
-        part = self._in_blocks(term, rule)
+        part = self._in_blocks_unflattened(term, rule)
         if part.block or not self._wanted_block(term):
             return [part]
         along, moving = self._along_rows(term), self.program.downstream(self.sources)
 
         def opaque(op: Op) -> bool:
-            return moving.isdisjoint(op.outputs) or _has_own_rule(op)
+            return moving.isdisjoint(op.outputs) or rowwise.has_own_rule(op)
 
         found = segments.split(self.builder, along, opaque, rule)
         copies = [dict(zip(along, segment, strict=True)) for segment in found]
-        parts = [self._in_blocks(_renumbered(term, some), rule) for some in copies]
+        parts = [self._in_blocks_unflattened(_renumbered(term, some), rule) for some in copies]
         return parts if any(part.block for part in parts) else [part]
+
+    def _in_blocks_unflattened(self, term: Term, rule: rowwise.Rule) -> Part[Term]:
+        """If the model flattens a table or an image into its rows, blocks can be cut from that."""
+        part, program = self._in_blocks(term, rule), self.program
+        if part.block or not self._wanted_block(term):
+            return part
+        along, moving = self._along_rows(term), program.downstream(self.sources)
+        for end, axis in sorted(rowwise.trace_rows(program, along, rowwise.has_own_rule)[1]):
+            op = program.producers.get(end)
+            if axis or end not in moving or not op or not reshapes.is_plain(op):
+                continue
+            if lengths := reshapes.split_lengths(program, end, op.inputs[0]):
+                copies = {
+                    v: reshapes.with_rows_split(self.builder, v, lengths, moving) for v in along
+                }
+                found = self._in_blocks(_renumbered(term, copies), rule)
+                return found if found.block else part
+        return part
 
     def _wanted_block(self, term: Term) -> int:
         """In rows; zero if the term has too few for blocks."""
@@ -163,7 +181,7 @@ class Summation[Term: Summand]:
         def stop(op: Op) -> bool:
             # Fresh memory for a quotient costs more than dividing again at every step.
             costly = op.name not in CHEAP | {"div"} and moving.isdisjoint(op.outputs)
-            return _has_own_rule(op) or (costly and program.size(op.outputs[0]) <= MOST_KEPT)
+            return rowwise.has_own_rule(op) or (costly and program.size(op.outputs[0]) <= MOST_KEPT)
 
         length = program.shape(term.rows)[0]
         steps, ends, whole = rowwise.trace_rows(program, self._along_rows(term), stop, rule)
@@ -215,7 +233,7 @@ class Summation[Term: Summand]:
         tries = [(short, self.longest, min(affordable, MOST_PIECES))] * bool(part.block)
         for axes, longest, most in [*tries, (short, LONGEST, MOST_PIECES), ([], 1, math.inf)]:
             unrolled = self._unrolled(variables, shape, axes, longest)
-            if len(unrolled.recipes) <= most:
+            if unrolled.size <= most:
                 break
 
         def spread(*leaves: jax.Array) -> list[jax.Array]:
@@ -258,10 +276,6 @@ def _zero_outside(piece: Op, array: jax.Array) -> jax.Array:
 
     kept = functools.reduce(jax.lax.bitwise_and, map(is_kept, range(array.ndim)))
     return jax.numpy.where(kept, array, 0)
-
-
-def _has_own_rule(op: Op) -> bool:
-    return op.name == compat.CUSTOM_JVP and not is_repeatable(op)
 
 
 def _renumbered[Term: Summand](term: Term, copies: dict[int, int]) -> Term:

@@ -53,6 +53,11 @@ def on_rows(program: Program, op: Op, axis: int, count: int) -> Function:
     return op._replace(params=params).__call__
 
 
+def has_own_rule(op: Op) -> bool:
+    """Whether its derivatives may hold only for the shape that it was traced with."""
+    return op.name == compat.CUSTOM_JVP and not is_repeatable(op)
+
+
 def resized(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 

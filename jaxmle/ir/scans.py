@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from jaxmle.ir.operations import LINEAR, is_elementwise, uses
+from jaxmle.ir.operations import LINEAR, has_repeatable_results, is_elementwise, uses
 from jaxmle.ir.program import Builder, Op, Program, can_be_opened, rebuilt, type_of
 from jaxmle.ir.unroll import LONGEST, Element, Unrolled
 
@@ -44,7 +44,10 @@ def without_loop(builder: Builder, op: Op) -> list[int]:
         return _written_out(builder, op)
     constants, carries, arrays = split_arguments(program, op, op.inputs)
     # A map may be there to save memory, or to take one branch only.
-    is_small = all(type_of(v).size <= LONGEST for eqn in body.jaxpr.eqns for v in eqn.outvars)
+    is_small = all(
+        all(type_of(v).size <= LONGEST for v in eqn.outvars) or has_repeatable_results(Op.of(eqn))
+        for eqn in body.jaxpr.eqns
+    )
     if carries or not arrays or not is_small or _branches(body):
         return []
     axes = [None] * len(constants) + [0] * len(arrays)

@@ -18,6 +18,7 @@ from jaxmle.ir.program import Op, Program
 from jaxmle.ir.unroll import LONGEST
 
 LARGEST = 4  # rows of a matrix that is factorised; a larger one would take too long to compile
+MANY_SIDES = 100  # for each row of a larger matrix, to make its inverse worth having
 
 Matrix = list[list[Array]]  # each element has the leading axes of a stack of matrices
 
@@ -31,6 +32,9 @@ def written_out(program: Program, op: Op) -> Callable[..., object] | None:
         return _linear_solve(program, op)
     if op.name == "triangular_solve":
         has_many_sides = program.size(op.inputs[1]) > LONGEST * size
+        is_shared = len(program.shape(op.inputs[0])) == 2
+        if is_shared and size > LARGEST and program.size(op.inputs[1]) >= MANY_SIDES * size**2:
+            return functools.partial(_times_inverse, op)
         is_small = 0 < size <= (LONGEST if has_many_sides else LARGEST)
         return functools.partial(_triangular_solve, op.params) if is_small else None
     return (
@@ -117,6 +121,12 @@ def _triangular_solve(params: compat.Params, matrices: Array, sides: Array) -> A
     a = [[element[..., None] if element.ndim else element for element in row] for row in a]
     columns, lower = list(jnp.unstack(sides, axis=axis)), params["lower"] != is_turned
     return jnp.stack(_substituted(a, columns, lower, params["unit_diagonal"]), axis)
+
+
+def _times_inverse(op: Op, matrix: Array, sides: Array) -> Array:
+    """One triangular matrix for very many sides. A product has far cheaper derivatives."""
+    (inverse,) = op(matrix, jnp.eye(len(matrix), dtype=matrix.dtype))
+    return inverse @ sides if op.params["left_side"] else sides @ inverse
 
 
 def _inverse(matrices: Array) -> Array:

@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from jaxmle.ir.elementwise import on_shape
-from jaxmle.ir.operations import CHEAP, is_repeatable
+from jaxmle.ir.operations import CHEAP, inner_operations, is_repeatable
 from jaxmle.ir.program import Op, Program, Shape, Values
 from jaxmle.solver.arrays import Numeric
 
@@ -64,6 +64,7 @@ class Unrolled:
         self.shape = (math.prod(rows),) if flat else rows
         self.wanted = [self._element(*element) for element in wanted]
         self.recipes: dict[Element, Recipe] = {}
+        self.size = 0  # of the formula, in operations that are compiled
         missing = collections.defaultdict[int, dict[Index, None]](dict)
         for variable, index in self.wanted:
             missing[variable][index] = None
@@ -73,6 +74,7 @@ class Unrolled:
                     if recipe := self._recipe(op, output, index):
                         sources = [self._element(*source) for source in recipe[1]]
                         self.recipes[output, index] = recipe[0], sources
+                        self.size += 1 + inner_operations(op) // 2
                         del missing[output][index]
                         for variable, place in sources:
                             missing[variable][place] = None

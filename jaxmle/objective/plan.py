@@ -138,8 +138,15 @@ def _summation(likelihood: Likelihood, level: Level, on_cpu: bool) -> Summation[
     if level == "jets":
         return _for_jets(likelihood, NO_BLOCKS)
     for_jets, general = (JETS_BLOCK, GENERAL_BLOCK) if on_cpu else ACCELERATOR_BLOCKS
-    found = _for_jets(likelihood, for_jets)
-    return found or _in_blocks(likelihood, likelihood.program, general, likelihood.layout.size)
+    if found := _for_jets(likelihood, for_jets):
+        return found
+    found = _in_blocks(likelihood, likelihood.program, general, likelihood.layout.size)
+    if any(part.block for part in found.parts) or likelihood.largest < LONG_RUN:
+        return found
+    # A library call on the rows keeps them from being cut, unless it is written out.
+    program = lowered(likelihood.program, likelihood.sources, likelihood.rows)
+    simpler = _in_blocks(likelihood, program, general, likelihood.layout.size)
+    return simpler if any(part.block for part in simpler.parts) else found
 
 
 def _in_blocks(
@@ -181,8 +188,7 @@ def _for_predictors(
     active = analysis.active_variables(program, sources, differentiated(likelihood.terms))
     opened = _opened(predictors.in_columns(program, active), likelihood.terms)
     active = analysis.active_variables(opened[0], sources, differentiated(opened[1]))
-    has_matrix = any(op.name == "dot_general" and op.outputs[0] in active for op in opened[0].ops)
-    block = MATRIX_BLOCK if has_matrix else JETS_BLOCK
+    block = MATRIX_BLOCK if predictors.has_matrix(opened[0], active) else JETS_BLOCK
     summation = Summation(*opened, sources, block, size, for_jets=True, longest=LONGEST)
     parts = summation.jets_parts
     program, active = _staged(summation.program, sources, (), parts)
