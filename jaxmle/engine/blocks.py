@@ -20,7 +20,6 @@ from jaxmle.model.data import aligned_empty
 from jaxmle.model.lazy import Lazy
 from jaxmle.objective.plan import Plan
 from jaxmle.solver.arrays import Numeric
-from jaxmle.solver.linalg import LARGEST_SWEPT
 
 CORES = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
 
@@ -99,7 +98,7 @@ class Blocks:
     def _threads(self, plan: Plan) -> int:
         # Processes must meet in the same order. XLA's factorisations wait for its own threads,
         # and deadlock if those all run one.
-        if self.devices or plan.factorises or plan.likelihood.layout.size > LARGEST_SWEPT:
+        if self.devices or plan.factorises:
             return 1
         return CORES if self.on_cpu else 2  # one transfers while the other computes
 
