@@ -151,7 +151,8 @@ def find_contour(
     indices = [profiler.index(name) for name in names]
     if indices[0] == indices[1]:
         raise ValueError(f"A contour needs two different parameters; got {names[0]!r} twice.")
-    usual = SIZE if profiler.problem.likelihood.largest < MANY_ROWS else COARSE_SIZE
+    is_coarse = size is None and profiler.problem.likelihood.largest >= MANY_ROWS
+    usual = COARSE_SIZE if is_coarse else SIZE
     sizes = tuple(size) if np.shape(size) == (2,) else (usual if size is None else size,) * 2
     sizes = tuple(grid.check_size(count, MOST_POINTS) for count in sizes)
     held = ~np.isin(np.arange(len(profiler.names)), indices) & (not profile)
@@ -160,7 +161,7 @@ def find_contour(
 
     x, y = (np.linspace(r.low, r.high, count) for r, count in zip(ranges, sizes, strict=True))
     found = grid.evaluate(profiler, indices, np.stack(np.meshgrid(x, y), axis=-1), held, drop)
-    mesh, gaps = outline.mesh(profiler, indices, x, y, found, held, levels)
+    mesh, gaps = outline.mesh(profiler, indices, x, y, found, held, levels, is_coarse)
 
     notes = [f"The region {note}." for r in ranges for note in r.notes]
     if gaps:

@@ -13,7 +13,8 @@ from jaxmle.inference.profiler import Profiler
 from jaxmle.inference.root_search import Searches, find_crossings
 
 FEWEST_ACROSS = 7  # grid points across the innermost region, for its line to be smooth
-FITTED_SIZE = (25, 41)  # rows and columns of the grid that follows the ridge
+# Rows and columns of the grid that follows the ridge, and the same where each point is costly.
+FITTED_SIZE, COARSE_FITTED_SIZE = (25, 41), (15, 33)
 FINE_SIZE = 150  # points along each side after interpolation
 
 
@@ -33,13 +34,14 @@ def mesh(
     found: grid.Grid,
     held: np.ndarray,
     levels: tuple[float, ...],
+    is_coarse: bool,
 ) -> tuple[Mesh, int]:
     """A fine mesh to trace lines on, and the number of failed fits that leave gaps in them."""
-    drop = -min(levels)
+    drop, size = -min(levels), COARSE_FITTED_SIZE if is_coarse else FITTED_SIZE
     coordinates = np.stack(np.meshgrid(x, y, copy=False), axis=-1)
     if (
         not _resolves(found.delta_w > max(levels))
-        and (fitted := _follow_ridge(profiler, indices, x, y, held, drop)) is not None
+        and (fitted := _follow_ridge(profiler, indices, x, y, held, drop, size)) is not None
     ):
         coordinates = fitted
         found = grid.evaluate(profiler, indices, fitted, held, drop)
@@ -80,9 +82,10 @@ def _follow_ridge(
     y: np.ndarray,
     held: np.ndarray,
     drop: float,
+    size: tuple[int, int],
 ) -> np.ndarray | None:
     """Coordinates (rows, columns, 2) whose every column spans the region at its own x."""
-    (ix, iy), (rows, count), top = indices, FITTED_SIZE, profiler.top
+    (ix, iy), (rows, count), top = indices, size, profiler.top
     columns = _spaced(x[0], top.x[0, ix], x[-1], count)
     ridge = grid.evaluate(profiler, [ix], columns[:, None], held, drop)
     known = np.flatnonzero(np.isfinite(ridge.delta_w))

@@ -17,7 +17,7 @@ from jax import Array
 from jaxmle.ir import analysis, rowwise
 from jaxmle.ir.lowering import LONG_RUN
 from jaxmle.ir.program import Builder, Op, Program, rebuilt
-from jaxmle.ir.unroll import LONGEST
+from jaxmle.ir.unroll import LONGEST, Along, Unrolled
 
 
 class Predictor(NamedTuple):
@@ -114,6 +114,34 @@ def in_columns(program: Program, active: Collection[int]) -> Program:
     return rebuilt(program, instead)
 
 
+def as_cells(builder: Builder, variables: Sequence[int], moving: Collection[int]) -> list[int]:
+    """Tables of one shape, flattened. A coefficient for each row or column becomes a look-up."""
+    program, shape = builder.program, builder.program.shape(variables[0])
+    everywhere = tuple(map(Along, range(len(shape))))
+    wanted = [(v, everywhere) for v in variables]
+    unrolled = Unrolled(program, wanted, shape, flat=True, longest=LONGEST, repeats=True)
+
+    def cells(*leaves: Array) -> list[Array]:
+        arrays = dict(zip(unrolled.leaves, leaves, strict=True))
+        looked_up = {
+            (v, index): _entries(arrays[v], unrolled.pick(_positions(arrays[v]), index))
+            for v, index in unrolled.picked
+            if v in moving and any(isinstance(place, Along) for place in index)
+        }
+        found = unrolled.from_elements(looked_up, program.literals | arrays)
+        return [jnp.broadcast_to(array, unrolled.shape) for array in found]
+
+    return builder.apply(cells, unrolled.leaves)
+
+
+def _positions(table: Array) -> Array:
+    return jnp.arange(table.size, dtype=np.int32).reshape(table.shape)
+
+
+def _entries(table: Array, positions: Array) -> Array:
+    return jnp.take(table.ravel(), positions, mode="clip")
+
+
 def _factors_of_sum(program: Program, op: Op, active: Collection[int]) -> list[int]:
     """The matrix and the vector, if `op` is the sum in `(matrix * vector).sum(axis=1)`."""
     product = program.producers.get(op.inputs[0])
@@ -131,13 +159,13 @@ def _factors_of_sum(program: Program, op: Op, active: Collection[int]) -> list[i
 
 def _look_up(op: Op, table: Array, places: Array) -> Array:
     """The same gather from a table of positions says which entry each result is."""
-    entries, positions = table.ravel(), jnp.arange(table.size, dtype=np.int32)
+    entries = table
     if op.params["mode"].name == "FILL_OR_DROP":
         entries = jnp.append(entries, jnp.asarray(op.params["fill_value"], table.dtype))
         op = op._replace(params={**op.params, "fill_value": table.size})
-    (labels,) = op(positions.reshape(table.shape), places)
+    (labels,) = op(_positions(table), places)
     columns = [labels[:, *index] for index in np.ndindex(labels.shape[1:])]
-    return _stacked([jnp.take(entries, column, mode="clip") for column in columns], labels.shape)
+    return _stacked([_entries(entries, column) for column in columns], labels.shape)
 
 
 def _by_column(program: Program, op: Op) -> Callable[[Array, Array], Array]:

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, Self
 import jax
 import numpy as np
 
-from jaxmle.ir import recursions, reshapes, rowwise, segments
+from jaxmle.ir import predictors, recursions, reshapes, rowwise, segments
 from jaxmle.ir.operations import CHEAP
 from jaxmle.ir.program import Builder, Op, Program
 from jaxmle.ir.unroll import LONGEST, Along, Unrolled
@@ -63,7 +63,7 @@ class Part[Term: Summand](NamedTuple):
 class Summation[Term: Summand]:
     """`block_elements` is the size to aim for, for derivatives along so many `directions`.
 
-    In blocks, an axis may be written out if it is no longer than `longest`.
+    `for_predictors` keeps long vectors of coefficients whole, as `predictors` needs them.
     """
 
     def __init__(
@@ -74,20 +74,23 @@ class Summation[Term: Summand]:
         block_elements: int,
         directions: int,
         for_jets: bool,
-        longest: int = LONGEST_IN_BLOCKS,
+        for_predictors: bool = False,
     ) -> None:
         self.builder = Builder(extending=program)
         self.sources, self.for_jets = sources, for_jets
         self.program = self.builder.program
         self.stored: set[int] = set()  # to compute once, however cheap
-        self.elements, self.directions, self.longest = block_elements, directions, longest
+        self.elements, self.directions = block_elements, directions
+        self.longest = LONGEST if for_predictors else LONGEST_IN_BLOCKS
         each = [self._parts(term) for term in terms]
         self.parts = self._joined(each)
         # Only jets hand derivatives on from block to block, so they may have parts of their own.
-        carried = [self._carried(term) if for_jets else [] for term in terms]
+        # Flat rows are theirs alone too, because a sandwich needs the rows of a table whole.
+        special = self._flattened if for_predictors else self._carried
+        own = [special(term) if for_jets else [] for term in terms]
         self.jets_parts = self.parts
-        if any(carried):
-            self.jets_parts = self._joined([a or b for a, b in zip(carried, each, strict=True)])
+        if any(own):
+            self.jets_parts = self._joined([a or b for a, b in zip(own, each, strict=True)])
         self.inner: dict[int, list[Part[Term]]] = {}  # by the variable that they add up to
 
     def add_inner(self, variable: int, term: Term) -> None:
@@ -111,6 +114,14 @@ class Summation[Term: Summand]:
             return []
         parts = self._parts(self._unsliced(term), recursions.argument_axes)
         return parts if any(part.carries for part in parts) else []
+
+    def _flattened(self, term: Term) -> list[Part[Term]]:
+        """The parts of a wide table, with a row for each of its cells."""
+        if math.prod(self.program.shape(term.rows)[1:]) <= LONGEST:
+            return []
+        variables, moving = term.summed_variables(), self.program.downstream(self.sources)
+        cells = predictors.as_cells(self.builder, variables, moving)
+        return self._parts(_renumbered(term, dict(zip(variables, cells, strict=True))))
 
     def _unsliced(self, term: Term) -> Term:
         """The rows that a term leaves out become zeros, since a recursion cannot skip them."""

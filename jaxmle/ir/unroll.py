@@ -50,6 +50,8 @@ class Unrolled:
     """A function from the `leaves`, which are variables of the program, to the `wanted` elements.
 
     Each result is a scalar or has the shape of the `rows`, on one axis if they are to be `flat`.
+    Unless it `repeats`, a costly function of one coordinate of an image is a leaf, which saves
+    working it out for every pixel.
     """
 
     def __init__(
@@ -59,8 +61,9 @@ class Unrolled:
         rows: Shape,
         flat: bool,
         longest: int,
+        repeats: bool = False,
     ) -> None:
-        self.program, self.rows, self.longest = program, rows, longest
+        self.program, self.rows, self.longest, self.repeats = program, rows, longest, repeats
         self.shape = (math.prod(rows),) if flat else rows
         self.wanted = [self._element(*element) for element in wanted]
         self.recipes: dict[Element, Recipe] = {}
@@ -88,7 +91,7 @@ class Unrolled:
     def from_elements(self, known: dict[Element, Numeric], arrays: Values) -> list[Numeric]:
         """The `picked` elements that are not `known` are cut from the `arrays`."""
         rest = [element for element in self.picked if element not in known]
-        found = known | {(v, index): self._pick(arrays[v], index) for v, index in rest}
+        found = known | {(v, index): self.pick(arrays[v], index) for v, index in rest}
         for element, (function, sources) in reversed(self.recipes.items()):
             found[element] = function(*(found[source] for source in sources))
         return [found[element] for element in self.wanted]
@@ -98,7 +101,8 @@ class Unrolled:
         pairs = zip(index, self.program.shape(variable), strict=False)
         return variable, tuple(0 if length == 1 else place for place, length in pairs)
 
-    def _pick(self, array: Numeric, index: Index) -> Numeric:
+    def pick(self, array: Numeric, index: Index) -> Numeric:
+        """An element of an array."""
         axes = _row_axes(index)
         if not axes and isinstance(array, np.ndarray):
             return array[(*index, ...)]
@@ -120,9 +124,8 @@ class Unrolled:
             return _RULES[op.name](request)
         if not is_repeatable(op):
             return None
-        # A costly function of one coordinate of an image is not repeated for every pixel.
         is_partial = 0 < len(_row_axes(index)) < sum(length > 1 for length in self.rows)
-        if is_partial and op.name not in CHEAP and op.name != "div":
+        if is_partial and not self.repeats and op.name not in CHEAP and op.name != "div":
             return None
 
         def apply(*arguments: Numeric) -> Numeric:

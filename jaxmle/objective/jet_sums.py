@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmle.ir import jets, map_reduce
-from jaxmle.ir.analysis import MANY_SLOPES
+from jaxmle.ir import analysis, jets, map_reduce
 from jaxmle.ir.program import Values
 from jaxmle.ir.row_blocks import Part
 from jaxmle.model.terms import Term
@@ -71,7 +70,7 @@ def sum_block(
         for term in terms:
             first, second = _outer_jet(term, values, found, exact)
             for key, (slopes, _) in middle.items():
-                if plan.on_cpu and len(slopes) >= MANY_SLOPES and (key, key) in second:
+                if plan.on_cpu and len(slopes) >= analysis.MANY_SLOPES and (key, key) in second:
                     bend = jnp.broadcast_to(second.pop((key, key)), values[term.rows].shape)
                     (weights,) = counted(part, term, values, [-bend])
                     products.append(_weighted_products(weights, slopes, size))

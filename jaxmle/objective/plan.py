@@ -182,14 +182,14 @@ def _for_predictors(
 ) -> tuple[Summation[Term], list[RowInputs | None]] | None:
     """The sums and the inputs of each part, if its rows have far fewer inputs than parameters."""
     size, sources = likelihood.layout.size, likelihood.sources
-    if size <= LONGEST or likelihood.largest < LONG_RUN:
+    if size <= LONGEST or likelihood.largest < LONG_RUN or likelihood.recurs:
         return None
     program = in_real_arithmetic(lowered(likelihood.program, sources, likelihood.rows))
     active = analysis.active_variables(program, sources, differentiated(likelihood.terms))
     opened = _opened(predictors.in_columns(program, active), likelihood.terms)
     active = analysis.active_variables(opened[0], sources, differentiated(opened[1]))
     block = MATRIX_BLOCK if predictors.has_matrix(opened[0], active) else JETS_BLOCK
-    summation = Summation(*opened, sources, block, size, for_jets=True, longest=LONGEST)
+    summation = Summation(*opened, sources, block, size, for_jets=True, for_predictors=True)
     parts = summation.jets_parts
     program, active = _staged(summation.program, sources, (), parts)
     outside = {*sources, *_stage(program, None, parts).outside_blocks}
@@ -203,7 +203,7 @@ def _for_predictors(
     for part in parts:
         rows = [v for column in part.columns for v in column.summed_variables()]
         inputs = predictors.row_inputs(program, rows, outside, active)
-        if part.carries or (part.block and not inputs.suit_jets(program, rows, active)):
+        if part.block and not inputs.suit_jets(program, rows, active):
             return None
         found.append(inputs if part.block else None)
     is_needed = size > analysis.MOST_JETS or any(inputs and inputs.predictors for inputs in found)

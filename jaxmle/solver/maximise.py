@@ -73,7 +73,7 @@ def maximise(lanes: Lanes, end: Solution, options: SolverOptions) -> Outcome:
     with np.errstate(all="ignore"):
         while True:
             budget = np.where(is_news, options.max_steps - before.steps - end.steps, 0)
-            found = _examine(some, end, budget, is_brief)
+            found = _examine(some, end, budget, options)
             if is_brief and options.attempts > 1:
                 _postpone_searches(found, before.attempt + before.resumptions == 0)
             after, done = _plan(before, found, some.x0, options)
@@ -92,8 +92,8 @@ def maximise(lanes: Lanes, end: Solution, options: SolverOptions) -> Outcome:
 
 
 def _is_brief(options: SolverOptions) -> bool:
-    """A small budget of steps also limits the examinations."""
-    return options.max_steps < STEPS_PER_ASCENT
+    """A small budget of steps also limits the examinations, as very many rows do."""
+    return options.max_steps < STEPS_PER_ASCENT or options.is_costly
 
 
 def _ascend_again(
@@ -145,7 +145,9 @@ def _best_of(
     return end, is_news
 
 
-def _examine(lanes: Lanes, end: Solution, budget: np.ndarray, is_brief: bool) -> _Examination:
+def _examine(
+    lanes: Lanes, end: Solution, budget: np.ndarray, options: SolverOptions
+) -> _Examination:
     """An end that is a plain maximum, or has no steps left, is taken as it is."""
     nowhere = np.zeros_like(end.x)
     found = _Examination(Outcome(end, end.basis), np.zeros(len(end.x), bool), end.x, end.x, nowhere)
@@ -155,7 +157,9 @@ def _examine(lanes: Lanes, end: Solution, budget: np.ndarray, is_brief: bool) ->
         return found
 
     lanes, end = lanes.take(rows), end.take(rows)
-    point = polish(lanes, end, budget[rows], is_brief)
+    # The polish is cheap beside the rest, so only a small budget of steps cuts it short.
+    point = polish(lanes, end, budget[rows], options.max_steps < STEPS_PER_ASCENT)
+    is_brief = _is_brief(options)
     rays = _with_levelled_runaways(lanes, point, survey(lanes, point, is_brief))
     solution = _snapped_to_bounds(lanes, diagnose(lanes, end, point, rays))
     status, cause, value = solution.status, solution.cause, solution.loglik

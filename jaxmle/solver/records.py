@@ -54,6 +54,7 @@ class SolverOptions(NamedTuple):
     # The rest are for `maximise`.
     attempts: int = 5  # with none, an inconclusive ascent is left unexamined
     rescue_starts: bool = False  # whether to look around a start at which W is not finite
+    is_costly: bool = False  # whether W has so many rows that an examination should be brief
 
 
 ASCENT_OPTIONS = SolverOptions._fields.index("attempts")

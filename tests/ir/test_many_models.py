@@ -17,7 +17,7 @@ from jaxmle.engine import compile as policy
 from jaxmle.engine.build import build_problem
 from jaxmle.engine.compile import UNOPTIMISED
 from jaxmle.engine.problem import Settings
-from jaxmle.ir import analysis, jets, lowering, scans
+from jaxmle.ir import analysis, lowering, scans
 from jaxmle.ir.operations import is_repeatable
 from jaxmle.ir.program import Op
 from jaxmle.model.binding import Signature
@@ -427,10 +427,10 @@ def test_many_slopes_are_summed_by_a_product_of_matrices(density, monkeypatch):
 
 
 @pytest.mark.parametrize("mixing", [jnp.sin, jnp.cumsum, jnp.flip])
-@pytest.mark.parametrize("many", [2, jets.MANY_SLOPES])
+@pytest.mark.parametrize("many", [2, analysis.MANY_SLOPES])
 def test_both_curvatures_of_observed_terms(mixing, many, monkeypatch):
     """The mean and the scale share a parameter, and a second term reads the mean as well."""
-    monkeypatch.setattr(jets, "MANY_SLOPES", many)
+    monkeypatch.setattr(analysis, "MANY_SLOPES", many)
 
     def parts(p):
         return p[0] * jnp.exp(-p[1] * X), p[2] + p[1] * X
