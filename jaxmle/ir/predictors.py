@@ -15,9 +15,10 @@ import numpy as np
 from jax import Array
 
 from jaxmle.ir import analysis, rowwise
-from jaxmle.ir.lowering import LONG_RUN
 from jaxmle.ir.program import Builder, Op, Program, rebuilt
 from jaxmle.ir.unroll import LONGEST, Along, Unrolled
+
+FEWEST_ROWS = 64
 
 
 class Predictor(NamedTuple):
@@ -98,7 +99,7 @@ def in_columns(program: Program, active: Collection[int]) -> Program:
         if op.name not in ("dot_general", "gather", "reduce_sum") or op.outputs[0] not in active:
             return []
         length, *rest = program.shape(op.outputs[0]) or (1,)
-        if length < LONG_RUN or math.prod(rest) > LONGEST:
+        if length < FEWEST_ROWS or math.prod(rest) > LONGEST:
             return []
         if op.name == "reduce_sum":
             factors = _factors_of_sum(program, op, active)

@@ -81,7 +81,7 @@ class Summation[Term: Summand]:
         self.program = self.builder.program
         self.stored: set[int] = set()  # to compute once, however cheap
         self.elements, self.directions = block_elements, directions
-        self.longest = LONGEST if for_predictors else LONGEST_IN_BLOCKS
+        self.for_predictors = for_predictors
         each = [self._parts(term) for term in terms]
         self.parts = self._joined(each)
         # Only jets hand derivatives on from block to block, so they may have parts of their own.
@@ -178,7 +178,10 @@ class Summation[Term: Summand]:
             # Short axes are written out. Each sum over a longer one is a loop, which needs work.
             widest = widest // 4 if widest > LONGEST_IN_BLOCKS else 1
         block = max(self.elements // max(math.prod(rest), widest, 1), 2 * self.directions, 1)
-        return block if length >= FEWEST_BLOCKS * block else 0
+        if length >= FEWEST_BLOCKS * block:
+            return block
+        # Cutting shows what the rows share, so predictors need it even for a single block.
+        return length if self.for_predictors and length >= predictors.FEWEST_ROWS else 0
 
     def _along_rows(self, term: Term) -> list[int]:
         shape = self.program.shape
@@ -241,7 +244,8 @@ class Summation[Term: Summand]:
         if not is_few and (max(shape) < NARROW or math.prod(shape[i] for i in short) > LONGEST):
             short = []
         affordable = MOST_DERIVATIVES // math.comb(self.directions + 2, 2)
-        tries = [(short, self.longest, min(affordable, MOST_PIECES))] * bool(part.block)
+        is_roomy = bool(part.block) and not self.for_predictors
+        tries = [(short, LONGEST_IN_BLOCKS, min(affordable, MOST_PIECES))] * is_roomy
         for axes, longest, most in [*tries, (short, LONGEST, MOST_PIECES), ([], 1, math.inf)]:
             unrolled = self._unrolled(variables, shape, axes, longest)
             if unrolled.size <= most:

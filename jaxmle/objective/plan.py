@@ -182,7 +182,7 @@ def _for_predictors(
 ) -> tuple[Summation[Term], list[RowInputs | None]] | None:
     """The sums and the inputs of each part, if its rows have far fewer inputs than parameters."""
     size, sources = likelihood.layout.size, likelihood.sources
-    if size <= LONGEST or likelihood.largest < LONG_RUN or likelihood.recurs:
+    if size <= LONGEST or likelihood.largest < predictors.FEWEST_ROWS or likelihood.recurs:
         return None
     program = in_real_arithmetic(lowered(likelihood.program, sources, likelihood.rows))
     active = analysis.active_variables(program, sources, differentiated(likelihood.terms))
@@ -196,7 +196,8 @@ def _for_predictors(
     blocks = [part for part in parts if part.block]
     # What has no blocks gets JAX's transforms, and so must be small.
     in_blocks = program.downstream(v for part in blocks for v in part.given)
-    if not blocks or any(program.size(v) >= LONG_RUN for v in active - in_blocks):
+    most = min(max(part.length for part in parts), LONG_RUN)
+    if not blocks or any(program.size(v) >= most for v in active - in_blocks):
         return None
 
     found: list[RowInputs | None] = []
