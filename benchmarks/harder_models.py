@@ -122,6 +122,16 @@ def harder_models(rows: int) -> dict[str, Model]:
     def von_mises(angle: Any, p: Any) -> Any:
         return p[1] * jnp.cos(angle - p[0]) - jnp.log(special.i0(p[1]))
 
+    def levels(group: Any, x: Any, y: Any, p: Any) -> Any:
+        return norm.logpdf(y, p[group] * jnp.exp(-x / p[-1]))
+
+    def contests(pair: Any, outcome: Any, p: Any) -> Any:
+        strength = jnp.append(p, 0)
+        return jax.nn.log_sigmoid(outcome * (strength[pair[:, 0]] - strength[pair[:, 1]]))
+
+    def choice_sets(pairs: Any, taken: Any, p: Any) -> Any:
+        return (taken * jax.nn.log_softmax((pairs @ p).reshape(-1, 5))).sum(axis=1)
+
     returns, variance = z.copy(), 1.0
     for i in range(rows):
         returns[i] *= np.sqrt(variance)
@@ -136,7 +146,15 @@ def harder_models(rows: int) -> dict[str, Model]:
     events = {"x": np.where(rng.random(rows) < 0.3, 5 + z / 2, x), "flat": rng.uniform(0, 10, rows)}
     regimes = 2 * (np.cumsum(rng.random(rows) < 0.05) % 2) + z
     counts = rng.poisson(np.exp(1 + z / 2)).astype(float)
+    group, pair, skill = rng.integers(0, 30, rows), rng.integers(0, 20, (rows, 2)), z[:20]
+    grouped = {"group": group, "x": x, "y": (6 + z[:30])[group] * np.exp(-x / 3) + noise}
+    played = {"pair": pair, "outcome": np.sign(skill[pair] @ [1, -1] + rng.logistic(size=rows))}
+    utility = (pairs @ [1, -0.5] + rng.gumbel(size=rows)).reshape(-1, 5)
+    sets = {"pairs": pairs, "taken": np.eye(5)[utility.argmax(axis=1)]}
     return found | {
+        "a height for each of 30 groups": Model(levels, grouped, [5] * 30 + [2]),
+        "contests of 20 players": Model(contests, played, [0] * 19),
+        "choice sets by `reshape`": Model(choice_sets, sets, [0, 0]),
         "two hidden states": Model(hidden_markov, {"y": regimes}, [0.1, 0.1, -0.2, 1.8, 1.1]),
         "a Poisson mixed over 20 nodes": Model(lognormal_counts, {"n": counts}, [0.8, 0.4]),
         "a peak normalised by Monte Carlo": Model(by_simulation, events, [2, 4.5, 1]),

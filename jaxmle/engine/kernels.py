@@ -235,7 +235,6 @@ def ascend_blocks(data: Data, requests: Array) -> Array:
 
     def run(block: Array, answers: Array) -> Array:
         def cut(array: Array) -> Array:
-            # XLA vectorises what reads a slice only if that has a single axis.
             flat = lax.dynamic_index_in_dim(array.reshape(blocks, -1), block, 0, False)
             return flat.reshape(width, *array.shape[1:])
 

@@ -89,7 +89,7 @@ def _rule(program: Program, op: Op) -> Callable[..., Parts] | None:
         return (lambda z: z) if kinds == ["c"] else None
     if op.name in _RULES:
         return _RULES[op.name]
-    if op.name in LINEAR - {"gather"} or op.name == "stop_gradient":
+    if op.name in LINEAR - {"gather", "scatter-add"} or op.name == "stop_gradient":
         return functools.partial(_each_part, op, program)
     return None
 

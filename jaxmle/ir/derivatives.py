@@ -72,6 +72,17 @@ def jacobian[Tree](function: Callable[[Array], Tree], x: Array) -> Tree:
     return jax.jacrev(function)(x)
 
 
+def times_jacobian(function: Function, x: Array, forward: bool) -> Function:
+    """Rows times the function's Jacobian. In reverse mode that matrix need not be formed."""
+    if not forward:
+        with contextlib.suppress(*UNSUPPORTED):
+            results, pullback = jax.vjp(function, x)
+            jax.eval_shape(pullback, results)
+            return jax.vmap(lambda row: pullback(row)[0])
+    slopes = jacobian(function, x)
+    return lambda rows: rows @ slopes
+
+
 def _push(gradient: Function, x: Array) -> Function:
     return lambda direction: jax.jvp(gradient, (x,), (direction,))[1]
 

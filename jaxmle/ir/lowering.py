@@ -7,27 +7,19 @@ from collections.abc import Callable, Collection
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxmle.distributions.incomplete import log_gamma_tails
 from jaxmle.distributions.special import penalty
-from jaxmle.ir import compat, reshapes, rowwise, scans, small_matrices, special_functions
+from jaxmle.ir import compat, indexing, reshapes, rowwise, scans, small_matrices, special_functions
 from jaxmle.ir.elementwise import on_shape
 from jaxmle.ir.operations import has_repeatable_results
 from jaxmle.ir.program import Builder, Op, Program, Replacement, can_be_opened, rebuilt
 from jaxmle.ir.scans import MANY_ROWS
-from jaxmle.ir.segments import MOST_SEGMENTS
+from jaxmle.ir.segments import LONG_RUN, MOST_SEGMENTS
 from jaxmle.ir.unroll import LONGEST
-from jaxmle.ir.vectorised import REPLACEMENTS
 
-LONG_RUN = 10_000  # rows; shorter ones are not cut into blocks
 FEW_SUMS = 4  # so few are each worth a loop of their own, even if they are shorter than that
-_SCATTERS: dict[str, Callable[[Array, Array], Array]] = {
-    "scatter": lambda old, new: new,
-    "scatter-add": lax.add,
-    "scatter-mul": lax.mul,
-    "scatter-sub": lax.sub,
-}
 
 
 def lowered(program: Program, sources: Collection[int], wanted: Collection[int]) -> Program:
@@ -91,8 +83,8 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
         return builder.apply(*call)
     if moves and op.name == "scan" and not scans.is_on_scalars(op):
         return _scan_on_scalars(builder, op)
-    if moves and (repeated := _repeated_vector(program, op)):
-        return builder.apply(*repeated)
+    if plainer := indexing.simpler(program, op, moves):
+        return builder.apply(*plainer)
     if moves and op.name == "reshape" and _joins_runs(program, op):
         return builder.apply(lambda runs: jnp.concatenate(jnp.unstack(runs)), op.inputs)
     if moves and (backwards := _reversed_sum(program, op)):
@@ -101,21 +93,10 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
         return builder.apply(sums, op.inputs)
     if arithmetic := small_matrices.written_out(program, op):
         return builder.apply(arithmetic, op.inputs)
-    if moves and op.name == "gather" and (picked := _few_known_places(program, op)):
-        return builder.apply(picked, op.inputs[:1])
-    if moves and op.name in _SCATTERS and (placed := _at_one_place(program, op)):
-        return builder.apply(placed, op.inputs[::2])
-    if moves and op.name in _SCATTERS and (everywhere := _one_number_placed(program, op)):
-        return builder.apply(*everywhere)
-    if moves and op.name == "dynamic_slice" and (fixed := _known_slice(program, op)):
-        return builder.apply(fixed, op.inputs[:1])
-    if op.name == "gather" and _picks_from_each_row(program, op):
-        return builder.apply(functools.partial(_from_each_row, op), op.inputs)
     if op.name == compat.CUSTOM_JVP and len(op.outputs) > 1 and has_repeatable_results(op):
         return [builder.apply(_one_result(op, i), op.inputs)[0] for i in range(len(op.outputs))]
     # XLA's own are slow, and those of the data alone stay out of the loop that `unroll` vectorises.
-    fewest = MANY_ROWS if op.name in ("lgamma", "log1p") else LONG_RUN
-    if op.name in REPLACEMENTS and not moves and program.size(op.outputs[0]) >= fewest:
+    if op.name in ("lgamma", "log1p") and not moves and program.size(op.outputs[0]) >= MANY_ROWS:
         kinds, shape = program.shapes(op.inputs), program.shape(op.outputs[0])
         return builder.apply(on_shape(op, kinds, shape, vectorise=True), op.inputs)
     return []
@@ -126,25 +107,6 @@ def _scan_on_scalars(builder: Builder, op: Op) -> list[int]:
         return []
     body, outputs = Builder.of(op.params["jaxpr"])
     return scans.on_scalars(builder, op, lowered(body, body.inputs, outputs), outputs)
-
-
-def _repeated_vector(program: Program, op: Op) -> Replacement | None:
-    """`repeat` or `tile` of a short vector is a look-up in it, by an index for each row."""
-    if op.name not in ("reshape", "tile") or len(program.shape(op.outputs[0])) != 1:
-        return None
-    spread = program.producers.get(op.inputs[0])
-    steps = [spread, op] if spread and spread.name == "broadcast_in_dim" else [op]
-    vector = steps[0].inputs[0]
-    if not 1 < program.size(vector) <= LONGEST < MANY_ROWS <= program.size(op.outputs[0]):
-        return None
-
-    def look_up(table: Array) -> Array:
-        index = jnp.arange(table.size, dtype=np.int32).reshape(table.shape)
-        for step in steps:
-            (index,) = step(index)
-        return table.ravel()[index]
-
-    return look_up, (vector,)
 
 
 def _reversed_sum(program: Program, op: Op) -> Replacement | None:
@@ -181,10 +143,7 @@ def _few_long_sums(program: Program, op: Op) -> Callable[..., Array] | None:
         return None
 
     def element(index: tuple[int, ...], *arguments: Array) -> Array:
-        columns = []
-        for i, array in enumerate(arguments):
-            picked = {own[i]: place for own, place in zip(axes, index, strict=True)}
-            columns.append(array[tuple(picked.get(a, slice(None)) for a in range(array.ndim))])
+        columns = rowwise.arguments_at(arguments, axes, index)
         return functools.reduce(jnp.multiply, columns).sum(dtype=kind.dtype)
 
     def whole(*arguments: Array) -> Array:
@@ -225,120 +184,6 @@ def _one_result(op: Op, position: int) -> Callable[..., Array]:
     call = jax.custom_jvp(result)
     call.defjvp(lambda primals, tangents: jax.jvp(result, primals, tangents))
     return call
-
-
-def _picks_from_each_row(program: Program, op: Op) -> bool:
-    """Whether it is `table[arange(len(table)), columns]`."""
-    (table, places), numbers = op.inputs, op.params["dimension_numbers"]
-    if op.params["slice_sizes"] != (1, 1) or program.shape(places) != (program.shape(table)[0], 2):
-        return False
-    joined = program.producers.get(places)
-    if not joined or joined.name != "concatenate" or len(joined.inputs) != 2:
-        return False
-    is_plain = numbers.start_index_map == numbers.collapsed_slice_dims == (0, 1)
-    rows = _known_value(program, joined.inputs[0]) if is_plain else None
-    return rows is not None and np.array_equal(rows, np.arange(rows.size)[:, None])
-
-
-def _known_value(program: Program, variable: int) -> np.ndarray | None:
-    """None if it depends on an input."""
-    if not program.upstream([variable]).isdisjoint(program.inputs):
-        return None
-    with jax.ensure_compile_time_eval():
-        return np.asarray(program.run({}, [variable])[0])
-
-
-def _few_known_places(program: Program, op: Op) -> Callable[[Array], Array] | None:
-    """A gather at a few fixed places, as of a diagonal, is so many slices."""
-    (table, places), numbers = (
-        map(program.shape, op.inputs, strict=True),
-        op.params["dimension_numbers"],
-    )
-    axes = numbers.start_index_map
-    whole = tuple(1 if axis in axes else length for axis, length in enumerate(table))
-    is_plain = axes == numbers.collapsed_slice_dims and op.params["slice_sizes"] == whole
-    if not is_plain or numbers.operand_batching_dims or len(places) != 2 or places[0] > LONGEST:
-        return None
-    known = _known_value(program, op.inputs[1]) if places[0] else None
-    if known is None or np.any((known < 0) | (known >= np.take(table, axes))):
-        return None
-    (new_axis,) = set(range(len(numbers.offset_dims) + 1)).difference(numbers.offset_dims)
-
-    def at(array: Array, place: list[int]) -> Array:
-        picked = dict(zip(axes, place, strict=True))
-        return array[tuple(picked.get(axis, slice(None)) for axis in range(array.ndim))]
-
-    return lambda array: jnp.stack([at(array, place) for place in known.tolist()], new_axis)
-
-
-def _at_one_place(program: Program, op: Op) -> Callable[[Array, Array], Array] | None:
-    """`array.at[i].set(update)` and the like, for a fixed i, choose between two whole arrays."""
-    shape, places, update = map(program.shape, op.inputs, strict=True)
-    numbers = op.params["dimension_numbers"]
-    is_plain = len(places) == 1 and not numbers.operand_batching_dims
-    is_applied = op.name == "scatter" and op.params["update_jaxpr"] is not None  # by `apply`
-    is_plain &= program.kind(op.outputs[0]) == "f" and not is_applied
-    if not is_plain or (place := _known_value(program, op.inputs[1])) is None:
-        return None
-    starts, window = np.zeros(len(shape), int), list(update)
-    starts[list(numbers.scatter_dims_to_operand_dims)] = place
-    for axis in numbers.inserted_window_dims:
-        window.insert(axis, 1)
-    ends = [(int(a), int(n - a - w), 0) for a, w, n in zip(starts, window, shape, strict=True)]
-    if np.min(ends, initial=0) < 0:
-        return None
-
-    def placed(array: Array, update: Array) -> Array:
-        spread = lax.pad(update.reshape(window), jnp.ones((), update.dtype), ends)
-        is_inside = lax.pad(jnp.ones(window, bool), False, ends)
-        return jnp.where(is_inside, _SCATTERS[op.name](array, spread), array)
-
-    def joined(array: Array, update: Array) -> Array:
-        first, rest = int(starts[0]), int(starts[0]) + window[0]
-        middle = _SCATTERS[op.name](array[first:rest], update.reshape(window))
-        return jnp.concatenate(
-            [part for part in (array[:first], middle, array[rest:]) if len(part)]
-        )
-
-    is_run = shape[0] >= LONG_RUN and window[0] < shape[0] and tuple(window[1:]) == shape[1:]
-    return joined if is_run else placed
-
-
-def _one_number_placed(program: Program, op: Op) -> Replacement | None:
-    """`array.at[places].set(number)` and the like, for many places, choose by a mask."""
-    spread = program.producers.get(op.inputs[2])
-    if not spread or spread.name != "broadcast_in_dim" or program.shape(spread.inputs[0]):
-        return None
-    is_applied = op.name == "scatter" and op.params["update_jaxpr"] is not None  # by `apply`
-    is_repeated = op.name == "scatter-mul" and not op.params["unique_indices"]
-    if is_applied or is_repeated or program.kind(op.outputs[0]) != "f":
-        return None
-
-    def placed(array: Array, places: Array, number: Array) -> Array:
-        ones, numbers = jnp.ones(op.kinds[2].shape, array.dtype), op.params["dimension_numbers"]
-        counts = lax.scatter_add(
-            jnp.zeros(array.shape, array.dtype), places, ones, numbers, mode=op.params["mode"]
-        )
-        update = jnp.full_like(array, number) if op.name == "scatter" else counts * number
-        return jnp.where(counts > 0, _SCATTERS[op.name](array, update), array)
-
-    return placed, (*op.inputs[:2], spread.inputs[0])
-
-
-def _known_slice(program: Program, op: Op) -> Callable[[Array], Array] | None:
-    """As in a loop over the components of a parameter, once that is written out."""
-    starts = [_known_value(program, v) for v in op.inputs[1:]]
-    if any(start is None for start in starts):
-        return None
-    sizes = np.array(op.params["slice_sizes"], int)
-    first = np.clip(np.array(starts, int), 0, np.array(program.shape(op.inputs[0]), int) - sizes)
-    return lambda array: lax.slice(array, first.tolist(), (first + sizes).tolist())
-
-
-def _from_each_row(op: Op, table: Array, places: Array) -> Array:
-    numbers = lax.GatherDimensionNumbers((), (1,), (1,), (0,), (0,))
-    mode, fill = op.params["mode"], op.params["fill_value"]
-    return lax.gather(table, places[:, 1:], numbers, (1, 1), mode=mode, fill_value=fill)
 
 
 def _incomplete_gamma(name: str, shape: Array, x: Array) -> Array:

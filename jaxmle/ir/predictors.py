@@ -176,13 +176,11 @@ def _by_column(program: Program, op: Op) -> Callable[[Array, Array], Array]:
     # For each axis of the result, that axis of each argument, if it has it.
     along, *short = (rowwise.argument_axes(program, op, axis) or [] for axis in range(len(shape)))
 
+    letters = [{along[i]: "r", summed[i][0]: "k"} for i in (0, 1)]
+    names = ["".join(own.get(axis, "") for axis in range(len(shape) + 1)) for own in letters]
+
     def column(index: tuple[int, ...], *arguments: Array) -> Array:
-        factors, names = [], []
-        for i, array in enumerate(arguments):
-            picked = {own[i]: place for own, place in zip(short, index, strict=True)}
-            factors.append(array[tuple(picked.get(a, slice(None)) for a in range(array.ndim))])
-            kept = {along[i]: "r", summed[i][0]: "k"}
-            names.append("".join(kept.get(axis, "") for axis in range(array.ndim)))
+        factors = rowwise.arguments_at(arguments, short, index)
         return jnp.einsum(",".join(names) + "->r", *factors, preferred_element_type=dtype)
 
     return lambda *both: _stacked([column(index, *both) for index in np.ndindex(shape[1:])], shape)

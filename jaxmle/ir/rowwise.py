@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxmle.ir import compat, iterations
 from jaxmle.ir.compat import Params
@@ -51,6 +52,15 @@ def on_rows(program: Program, op: Op, axis: int, count: int) -> Function:
     for name in {"shape", "new_sizes", "limit_indices"}.intersection(params):
         params[name] = resized(params[name], axis, count)
     return op._replace(params=params).__call__
+
+
+def arguments_at(arguments: Sequence[Array], axes: Sequence[Axes], index: Shape) -> list[Array]:
+    """What an `index` on some axes of a result needs, given the `argument_axes` of each."""
+    found = []
+    for i, array in enumerate(arguments):
+        places = {own[i]: place for own, place in zip(axes, index, strict=True)}
+        found.append(array[tuple(places.get(axis, slice(None)) for axis in range(array.ndim))])
+    return found
 
 
 def has_own_rule(op: Op) -> bool:

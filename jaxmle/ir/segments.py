@@ -14,6 +14,7 @@ from jax import lax
 from jaxmle.ir import rowwise
 from jaxmle.ir.program import Builder, Op, Program
 
+LONG_RUN = 10_000  # rows; shorter ones are not cut into blocks
 MOST_SEGMENTS = 8  # each is compiled on its own
 MOST_OVERLAPS = 4  # times that shifted copies of the rows may repeat the model's operations
 

@@ -77,7 +77,7 @@ class Unrolled:
                     if recipe := self._recipe(op, output, index):
                         sources = [self._element(*source) for source in recipe[1]]
                         self.recipes[output, index] = recipe[0], sources
-                        self.size += 1 + inner_operations(op) // 2
+                        self.size += 1 + inner_operations(op) // 2  # a rule spares derivatives
                         del missing[output][index]
                         for variable, place in sources:
                             missing[variable][place] = None

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 
 from jaxmle.ir import analysis, predictors, scans
 from jaxmle.ir.complex_parts import in_real_arithmetic
-from jaxmle.ir.lowering import LONG_RUN, lowered
+from jaxmle.ir.lowering import lowered
 from jaxmle.ir.operations import FACTORISING, NOT_REORDERABLE, uses
 from jaxmle.ir.predictors import RowInputs
 from jaxmle.ir.program import Builder, Program, Values
 from jaxmle.ir.row_blocks import Part, Summation
+from jaxmle.ir.segments import LONG_RUN
 from jaxmle.ir.sums import inner_sums, summands
 from jaxmle.ir.unroll import LONGEST
 from jaxmle.model.checks import has_invalid_values
@@ -34,6 +35,7 @@ MATRIX_BLOCK = 1024  # rows, where each has many columns of a design matrix
 GENERAL_BLOCK = 2**17  # the same, times the parameters, where derivatives have an axis of those
 ACCELERATOR_BLOCKS = 2**23, 2**24  # the same two for a GPU
 NO_BLOCKS = 2**62
+COEFFICIENTS_PER_PARAMETER = 8  # at most, for the linear predictors of some rows
 INVALID = -1  # the key, among prepared values, of NaN for impossible data and 0 otherwise
 
 
@@ -193,18 +195,19 @@ def _for_predictors(
     parts = summation.jets_parts
     program, active = _staged(summation.program, sources, (), parts)
     outside = {*sources, *_stage(program, None, parts).outside_blocks}
-    blocks = [part for part in parts if part.block]
     # What has no blocks gets JAX's transforms, and so must be small.
-    in_blocks = program.downstream(v for part in blocks for v in part.given)
+    whole = program.upstream(term.rows for part in parts if not part.block for term in part.terms)
     most = min(max(part.length for part in parts), LONG_RUN)
-    if not blocks or any(program.size(v) >= most for v in active - in_blocks):
+    if not most or any(program.size(v) >= most for v in whole & active):
         return None
 
     found: list[RowInputs | None] = []
     for part in parts:
         rows = [v for column in part.columns for v in column.summed_variables()]
         inputs = predictors.row_inputs(program, rows, outside, active)
-        if part.block and not inputs.suit_jets(program, rows, active):
+        # A long table that is made from few parameters would have a needlessly large Hessian.
+        is_compact = sum(map(program.size, inputs.variables)) <= COEFFICIENTS_PER_PARAMETER * size
+        if part.block and not (is_compact and inputs.suit_jets(program, rows, active)):
             return None
         found.append(inputs if part.block else None)
     is_needed = size > analysis.MOST_JETS or any(inputs and inputs.predictors for inputs in found)

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxmle.ir import jets
+from jaxmle.ir import derivatives, jets
+from jaxmle.ir.analysis import MOST_JETS
 from jaxmle.ir.predictors import Predictor, RowInputs
 from jaxmle.ir.program import Program, Values
 from jaxmle.ir.row_blocks import Part
@@ -61,8 +62,10 @@ def sum_predictors(
     if inputs.predictors:
         totals = _assembled(plan.program, inputs, dict(zip(keys, totals, strict=True)))
     value, score, curvature = totals
-    slopes, bends = jax.jacfwd(joined)(x), jax.hessian(lambda x: score @ joined(x))(x)
-    return QuadraticModel(value, score @ slopes, slopes.T @ curvature @ slopes - bends)
+    forward = len(x) <= MOST_JETS
+    chained = derivatives.times_jacobian(joined, x, forward)
+    _, slopes, bends = derivatives.expansion(lambda x: (score @ joined(x),) * 2, x, forward)
+    return QuadraticModel(value, slopes, chained(chained(curvature).T) - bends)
 
 
 def _of_block(
@@ -85,6 +88,9 @@ def _of_block(
         {key: array.reshape(part.block, -1).sum(1) for key, array in found.items()}
         for found in row_derivatives(plan, part, known, seeds, exact)
     )
+    # XLA would join a row's formula with the copies that feed a product, and not vectorise it.
+    stored = [key for own in designs for key in (own, *((own, j) for j in range(own + 1)))]
+    rows |= {key: lax.optimization_barrier(rows[key]) for key in stored if key in rows}
     sums = Sums()
     for own, design in designs.items():
         for other in designs.keys() & {j for j in range(own + 1) if (own, j) in rows}:

@@ -18,6 +18,7 @@ import jaxmle as jm
 from benchmarks import spots
 from benchmarks.timing import flat
 from jaxmle.engine.blocks import Blocks
+from jaxmle.solver import cma_es
 
 START = {"loc": 0, "scale": 1}
 
@@ -53,6 +54,30 @@ def test_hopeless_fits_get_their_own_status_and_disturb_nobody(images):
     assert fits[0].status in (jm.Status.NOT_SMOOTH, jm.Status.NO_MAXIMUM)
     assert "2,058 CONVERGED" in str(fits)
     assert fits.to_frame()["status"].value_counts()["NOT_FINITE"] == 21
+
+
+def test_images_of_zeros_reach_the_top_without_a_search(images, monkeypatch):
+    """A third of the first ascents stop at an edge, well below a mean of zero everywhere."""
+    grid, counts, starts, _ = images
+    searched, search = [], cma_es.search
+    monkeypatch.setattr(cma_es, "search", lambda *a: searched.append(len(a[1])) or search(*a))
+    fits = spots.fit(grid, np.zeros_like(counts[:60]), starts[:60])
+    assert_allclose(fits.loglik, 0, atol=1e-4)
+    assert not fits.ok.any()
+    assert sum(searched) < 3
+
+
+def test_a_batch_finds_the_corner_of_a_support():
+    """Every attempt stops at an edge, and only a search leads along it."""
+    x = np.random.default_rng(0).uniform(1, 3, (20, 30))
+
+    def model(x, centre, half):
+        return jm.observe(x, jm.distributions.Uniform(centre - half, centre + half))
+
+    fits = jm.fit_batch(model, {"x": jm.each(x)}, {"centre": 2.5, "half": 4})
+    assert set(fits.status) == {jm.Status.NOT_SMOOTH}
+    assert_allclose(fits.values["half"], np.ptp(x, axis=1) / 2, atol=1e-7)
+    assert_allclose(fits.values["centre"], (x.min(axis=1) + x.max(axis=1)) / 2, atol=1e-7)
 
 
 def test_a_runaway_is_recognised_in_tens_of_steps():

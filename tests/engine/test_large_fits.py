@@ -131,3 +131,13 @@ def test_a_recursion_from_a_sample_of_its_first_rows():
     error = (slopes @ slopes + residuals @ bends) ** -0.5
     assert abs(residuals @ slopes * error) < 1e-6
     assert_allclose([fit.loglik, fit.errors["theta"]], [-residuals @ residuals / 2, error], 1e-6)
+
+
+def test_a_brief_examination_of_many_rows_finds_a_ridge_and_a_kink():
+    y = 2 + np.random.default_rng(0).normal(size=200_001)
+    with pytest.warns(jm.FitWarning, match="NOT_IDENTIFIED"):
+        ridge = jm.fit(lambda y, a, b: -((y - a * b) ** 2) / 2, {"y": y}, {"a": 1, "b": 3})
+    with pytest.warns(jm.FitWarning, match="NOT_SMOOTH"):
+        kink = jm.fit(lambda y, a: -abs(y - a), {"y": y}, {"a": 1})
+    assert_allclose(ridge.values["a"] * ridge.values["b"], y.mean(), atol=1e-6)
+    assert_allclose(kink.values["a"], np.median(y), atol=1e-6)

@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 
 import jaxmle as jm
 from jaxmle.distributions import Normal, Poisson
 from jaxmle.engine import compile as policy
-from tests.ir.test_many_models import checked_jets
+from tests.ir.test_many_models import by_jets, checked_jets
 
 ROWS = 13_020
 RNG = np.random.default_rng(0)
@@ -66,6 +67,19 @@ def test_many_parameters_that_all_meet_get_no_jets():
 
     with pytest.raises(AssertionError, match=r"\.jets"):
         checked_jets(density, {"x": X, "y": Y}, np.ones(45), np.ones(45))
+
+
+def test_coefficients_from_a_loop_that_has_no_reverse_mode():
+    def density(x, y, p):
+        rounds = lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, jnp.cos(s[1])), (0, p))
+        return jnp.sin(y * rounds[1][GROUP] + rounds[1][14:][OTHER])
+
+    p, data = np.linspace(0.1, 1, 28), {"x": X, "y": Y}
+    plan, expand = by_jets(density, data, p)
+    with jax.enable_x64():
+        expected = jax.jit(jax.jacfwd(jax.jacfwd(lambda p: density(X, Y, p).sum())))(p)
+        assert_allclose(-jax.jit(expand)(p).curvature, expected, rtol=1e-9, atol=1e-9)
+    assert plan.row_inputs
 
 
 @pytest.fixture

@@ -38,10 +38,10 @@ def test_rows_that_are_rearranged_still_go_in_blocks(name):
     assert not any(op.name == "dynamic_slice" for op in plan.program.needed(plan.stages[0].summed))
 
 
-def test_a_sum_by_group_inside_a_model():
+@pytest.mark.parametrize("factor", [1, 0.5 + 0.1j])
+def test_a_sum_by_group_inside_a_model(factor):
     def density(x, p):
-        return jnp.log(
-            jax.ops.segment_sum(jnp.exp(jnp.stack([x, -(x**2)], 1) @ p), np.arange(len(x)) % 14, 14)
-        )
+        terms = jnp.exp(factor * (jnp.stack([x, -(x**2)], 1) @ p))
+        return jnp.log(abs(jax.ops.segment_sum(terms, np.arange(len(x)) % 14, 14)))
 
     checked_jets(density, {"x": LONG}, np.array([0.1, 0.3]), np.ones(2), rtol=1e-9)
