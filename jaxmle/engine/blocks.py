@@ -20,6 +20,7 @@ from jaxmle.model.data import aligned_empty
 from jaxmle.model.lazy import Lazy
 from jaxmle.objective.plan import Plan
 from jaxmle.solver.arrays import Numeric
+from jaxmle.solver.linalg import LARGEST_SWEPT
 
 CORES = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
 
@@ -68,10 +69,14 @@ class Blocks:
         count: int,
         width: int,
         threaded: bool = True,
+        inverts: bool = True,
     ) -> None:
-        """Call `work` on each block of `count` lanes. Ctrl-C ends it after the running blocks."""
+        """Call `work` on each block of `count` lanes. Ctrl-C ends it after the running blocks.
+
+        `inverts` says whether its program may invert a Hessian.
+        """
         queue = collections.deque(range(0, count, width))
-        helpers = min(self._threads(plan), len(queue)) - 1 if threaded and len(queue) > 1 else 0
+        helpers = min(self._threads(plan, inverts), len(queue)) - 1 if threaded and queue else 0
 
         def drain() -> None:
             try:
@@ -95,10 +100,11 @@ class Blocks:
         for future in (future for future in futures if not future.cancelled()):
             future.result()
 
-    def _threads(self, plan: Plan) -> int:
+    def _threads(self, plan: Plan, inverts: bool) -> int:
         # Processes must meet in the same order. XLA's factorisations wait for its own threads,
         # and deadlock if those all run one.
-        if self.devices or plan.factorises:
+        is_large = inverts and plan.likelihood.layout.size > LARGEST_SWEPT
+        if self.devices or plan.factorises or is_large:
             return 1
         return CORES if self.on_cpu else 2  # one transfers while the other computes
 

@@ -16,7 +16,6 @@ from jaxmle.ir.program import Values
 from jaxmle.model.data import aligned_empty
 from jaxmle.solver.arrays import Numeric, take
 from jaxmle.solver.ascent import DEFERRED, RUNNING
-from jaxmle.solver.linalg import LARGEST_SWEPT
 from jaxmle.solver.records import SolverOptions
 from jaxmle.solver.solution import STATUS, Solution, from_rows, row_length
 
@@ -74,9 +73,7 @@ def ascend_in_blocks(
         # Every core gets the same number of calls, and every call about the same number of blocks.
         calls = CORES * -(-len(lanes) // (width * per_call * CORES))
         share = width * -(-len(lanes) // (width * calls)) if calls else width
-        # The solver factorises larger matrices, which threads may not do together.
-        threaded = size <= LARGEST_SWEPT and (not is_brief or len(lanes) > FEW)
-        blocks.run(plan, work, len(lanes), share, threaded)
+        blocks.run(plan, work, len(lanes), share, threaded=not is_brief or len(lanes) > FEW)
         if not haste or width == 1:
             return
         # Those that are merely slow go apart from those that need many dampings.

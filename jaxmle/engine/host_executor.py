@@ -78,7 +78,7 @@ class HostExecutor(Executor):
 
         seconds = len(fits) * self.executables.seconds(plan.jets)
         threaded = seconds > THREAD_SECONDS and kernel is not kernels.along_pair
-        self.blocks.run(plan, work, len(fits), width, threaded)
+        self.blocks.run(plan, work, len(fits), width, threaded, inverts=False)
         return answers
 
     def _on_all_cores(
@@ -96,7 +96,7 @@ class HostExecutor(Executor):
 
         inner = [i for i in range(-len(plan.stages), -1) if plan.stages[i].parts[0].block]
         for stage in [*inner, -1] if threads > 1 else [-1]:
-            self.blocks.run(plan, functools.partial(work, stage), threads, 1)
+            self.blocks.run(plan, functools.partial(work, stage), threads, 1, inverts=False)
             finished[stage] = sums.sum(axis=0)
         return finished[-1:]
 

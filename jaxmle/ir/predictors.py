@@ -55,12 +55,18 @@ class RowInputs(NamedTuple):
 
 
 def row_inputs(
-    program: Program, rows: Sequence[int], outside: Collection[int], active: Collection[int]
+    program: Program,
+    rows: Sequence[int],
+    cuts: Collection[int],
+    outside: Collection[int],
+    active: Collection[int],
 ) -> RowInputs:
-    """`outside` has the variables that do not depend on the `rows`."""
+    """Of a block, which has `cuts` of the data. What is `outside` it, all blocks share."""
     read, predictors = list(rows), dict[Predictor, list[int]]()
+    on_rows = program.downstream(cuts)
     for op in program.needed(rows, outside):
-        if (found := _predictor(program, op, active)) and found.coefficients in outside:
+        found = _predictor(program, op, active)
+        if found and found.coefficients in outside and found.design in on_rows:
             predictors.setdefault(found, []).extend(op.outputs)
         elif any(v in active for v in op.outputs):
             read += op.inputs

@@ -52,11 +52,11 @@ def with_rows_split(
         return builder.apply(lambda array: array.reshape(shape), [end])[0]
 
     def on_all(*arrays: Array) -> Array:
-        mapped = jax.vmap(on_column, ([axis + 1 for _, axis in ends], None), 1)
+        mapped = jax.vmap(
+            on_column, ([axis + 1 for _, axis in ends], None), 1, axis_size=lengths[1]
+        )
         return mapped(list(arrays[: len(ends)]), list(arrays[len(ends) :]))
 
-    return (
-        builder.apply(on_all, [split(*end) for end in ends] + whole)[0]
-        if steps
-        else split(variable, 0)
-    )
+    if not steps:
+        return split(variable, 0)
+    return builder.apply(on_all, [split(*end) for end in ends] + whole)[0]

@@ -44,9 +44,11 @@ def without_loop(builder: Builder, op: Op) -> list[int]:
         return _written_out(builder, op)
     constants, carries, arrays = split_arguments(program, op, op.inputs)
     # A map may be there to save memory, or to take one branch only.
+    row = max((program.size(v) for v in arrays), default=0) // max(op.params["length"], 1)
     is_small = all(
-        all(type_of(v).size <= LONGEST for v in eqn.outvars) or has_repeatable_results(Op.of(eqn))
+        type_of(v).size <= (max(row, LONGEST) if has_repeatable_results(Op.of(eqn)) else LONGEST)
         for eqn in body.jaxpr.eqns
+        for v in eqn.outvars
     )
     if carries or not arrays or not is_small or _branches(body):
         return []

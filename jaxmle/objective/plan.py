@@ -204,12 +204,15 @@ def _for_predictors(
     found: list[RowInputs | None] = []
     for part in parts:
         rows = [v for column in part.columns for v in column.summed_variables()]
-        inputs = predictors.row_inputs(program, rows, outside, active)
+        inputs = predictors.row_inputs(program, rows, part.cuts, outside, active)
+        if not part.block or not inputs.variables:
+            found.append(None)
+            continue
         # A long table that is made from few parameters would have a needlessly large Hessian.
         is_compact = sum(map(program.size, inputs.variables)) <= COEFFICIENTS_PER_PARAMETER * size
-        if part.block and not (is_compact and inputs.suit_jets(program, rows, active)):
+        if not is_compact or not inputs.suit_jets(program, rows, active):
             return None
-        found.append(inputs if part.block else None)
+        found.append(inputs)
     is_needed = size > analysis.MOST_JETS or any(inputs and inputs.predictors for inputs in found)
     suits = is_needed and analysis.is_twice_differentiable(program, active)
     return (summation, found) if suits else None

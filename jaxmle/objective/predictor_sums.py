@@ -106,7 +106,7 @@ class _Design:
     def __init__(self, predictor: Predictor, array: Array, size: int) -> None:
         self.size, self.is_look_up = size, predictor.is_look_up
         if self.is_look_up:
-            self.array = array[:, 0]
+            self.array = jnp.clip(array[:, 0], 0, size - 1)
         else:
             # A row that the model leaves out may be NaN. In any other, W is NaN already.
             array = jnp.where(jnp.isfinite(array), array, 0)
@@ -125,11 +125,11 @@ class _Design:
         if other is self:
             return self._transposed_times(weights)
         zeros = jnp.zeros((self.size, other.size), weights.dtype)
-        return zeros.at[self.array, other.array].add(weights, mode="clip")
+        return zeros.at[self.array, other.array].add(weights)
 
     def _transposed_times(self, columns: Array) -> Array:
         if self.is_look_up:
-            return jax.ops.segment_sum(columns, self.array, self.size, mode="clip")
+            return jax.ops.segment_sum(columns, self.array, self.size)
         return jnp.tensordot(self.array, columns, (0, 0))
 
 

@@ -107,7 +107,7 @@ def _ascend_again(
     lane, later = np.nonzero(np.arange(counts.max()) < counts[:, None])
     radius, scaling, exact = ATTEMPTS[progress.attempt[lane] + later].T
     # Without a diagnosis so far, a share is kept for the examination and for what it leads to.
-    is_open = (counts > 1) & ~progress.best.solution.at_top
+    is_open = (counts > 1) & (progress.best.solution.status == Status.STALLED)
     shares = (options.max_steps - progress.steps) // (counts + is_open)
     options = options._replace(
         max_steps=np.minimum(shares, steps_per_ascent(options.max_steps))[lane],

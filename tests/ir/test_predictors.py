@@ -49,6 +49,7 @@ MODELS = {
     "constrained": (constrained, 14, 1),
     "curves": (lambda x, y, p: jnp.sin(y.reshape(14, -1) - p[1:, None] * x[:930] ** p[0]), 15, 1),
     "columns of a table": (lambda x, y, p: jnp.sin(y.reshape(-1, 14) * p * p.sum()), 14, 1),
+    "with a constant": (lambda x, y, p: jnp.sin(y * p[GROUP]).sum() - jnp.log(x).sum(), 14, 1),
     "nine peaks": (peaks, 27, 0),
 }  # fmt: skip
 
@@ -67,6 +68,15 @@ def test_many_parameters_that_all_meet_get_no_jets():
 
     with pytest.raises(AssertionError, match=r"\.jets"):
         checked_jets(density, {"x": X, "y": Y}, np.ones(45), np.ones(45))
+
+
+def test_a_product_that_is_not_on_the_rows_is_no_predictor(heavy):
+    """Each of 1,500 groups has its own covariates."""
+    covariates, group = DESIGN[:1500], np.arange(ROWS) % 1500
+    fit = jm.fit(
+        lambda y, b: norm.logpdf(y, (covariates @ b)[group]), {"y": Y}, {"b": np.zeros(14)}
+    )
+    assert_allclose(fit.values["b"], np.linalg.lstsq(covariates[group], Y)[0], atol=1e-10)
 
 
 def test_coefficients_from_a_loop_that_has_no_reverse_mode():
@@ -135,15 +145,16 @@ def test_the_units_of_a_sandwich_stay_rows_of_the_table(heavy):
     assert_allclose(fit.covariance, scores.T @ scores / weights.sum() ** 2, rtol=1e-8)
 
 
-def test_a_batch_of_regressions(heavy):
-    y = np.random.default_rng(4).normal(size=(3, ROWS))
+@pytest.mark.parametrize("rows", [100, ROWS])
+def test_a_batch_of_regressions(heavy, rows):
+    y = np.random.default_rng(4).normal(size=(3, rows))
     fits = jm.fit_batch(
         lambda design, y, b: norm.logpdf(y, design @ b),
-        {"design": DESIGN, "y": jm.each(y)},
+        {"design": DESIGN[:rows], "y": jm.each(y)},
         {"b": np.zeros(14)},
     )
     assert uses_predictors(fits)
-    assert_allclose(fits.values["b"], np.linalg.lstsq(DESIGN, y.T)[0].T, atol=1e-10)
+    assert_allclose(fits.values["b"], np.linalg.lstsq(DESIGN[:rows], y.T)[0].T, atol=1e-10)
 
 
 def test_the_gradient_of_a_group_mean_through_a_fit(heavy):

@@ -7,11 +7,14 @@ import pytest
 from jax import lax
 from jax.scipy.stats import multivariate_normal
 
+import jaxmle as jm
+from jaxmle.ir.lowering import lowered
 from tests.ir.test_many_models import checked_jets
 
 LONG = np.linspace(0.1, 3, 65_000)
 RESHAPED = {
     "choice sets": lambda x, p: jax.nn.log_softmax(jnp.sin(p[0] * x + p[1]).reshape(-1, 5))[:, 0],
+    "one number": lambda x, p: jnp.sin(jnp.full(len(x), p[0]).reshape(-1, 5) * x[::5, None] + p[1]),
     "two long runs": lambda x, p: jnp.sin(p[0] * x + p[1]).reshape(2, -1).prod(0),
     "a table in sets": lambda x, p: (
         jnp.sin(jnp.stack([x, x**2], 1) * p).reshape(-1, 4, 2).sum(1).prod(1)
@@ -45,3 +48,14 @@ def test_a_sum_by_group_inside_a_model(factor):
         return jnp.log(abs(jax.ops.segment_sum(terms, np.arange(len(x)) % 14, 14)))
 
     checked_jets(density, {"x": LONG}, np.array([0.1, 0.3]), np.ones(2), rtol=1e-9)
+
+
+def test_a_map_that_saves_memory_stays_a_loop():
+    def density(x, p):
+        return lax.map(lambda s: jnp.exp(-((s - p[0] * x) ** 2)).mean(), x)
+
+    fit = jm.fit(density, {"x": LONG[::200]}, {"p": np.ones(1)})
+    likelihood = fit._source.likelihood
+    with jax.enable_x64():
+        program = lowered(likelihood.program, likelihood.sources, likelihood.rows)
+    assert any(op.name == "scan" for op in program.needed(likelihood.rows))
