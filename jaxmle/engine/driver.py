@@ -8,8 +8,9 @@ import functools
 
 import numpy as np
 
+from jaxmle.engine.compile import HEAVY_ELEMENTS
 from jaxmle.engine.executor import Executor
-from jaxmle.engine.problem import Settings
+from jaxmle.engine.problem import Problem
 from jaxmle.model.likelihood import Likelihood
 from jaxmle.solver import tolerances
 from jaxmle.solver.arrays import Numeric, array_module, pairs, put, take
@@ -24,15 +25,17 @@ SINGLE_STEPS, BATCH_STEPS = 5000, 400
 EXAMINED_ELEMENTS = 2**15  # of the Hessians of the fits that are examined together
 
 
-def default_options(settings: Settings, warm: bool = False) -> SolverOptions:
+def default_options(problem: Problem, warm: bool = False) -> SolverOptions:
     """`warm` says that the start is probably near the maximum."""
+    settings = problem.settings
     steps = BATCH_STEPS if settings.batch else SINGLE_STEPS
-    is_costly = settings.batch or settings.latent
-    accuracy = tolerances.BATCH_ACCURACY if is_costly else tolerances.SINGLE_ACCURACY
+    stops_sooner = settings.batch or settings.latent
+    accuracy = tolerances.BATCH_ACCURACY if stops_sooner else tolerances.SINGLE_ACCURACY
     return SolverOptions(
         max_steps=steps if settings.max_steps is None else settings.max_steps,
         accuracy=tolerances.FLOAT32_ACCURACY if settings.dtype.itemsize == 4 else accuracy,
         exact_steps=float(warm),
+        is_costly=problem.likelihood.largest >= HEAVY_ELEMENTS,
     )
 
 

@@ -198,7 +198,7 @@ class HostExecutor(Executor):
         executables.host_seconds[width] += self._host_seconds(evaluations.sum(), evaluations.max())
         # Forward mode spreads a NaN derivative to every parameter. Jets keep them apart.
         broken = np.flatnonzero(rows[:, CAUSE] == Cause.DERIVATIVE.value)
-        if len(broken) and self.likelihood.suits_jets:
+        if len(broken) and executables.rewritten.jets:
             rows[broken] = self._verified(fits[broken], take(ascents, broken), 0)
         return rows
 

@@ -127,7 +127,7 @@ def _solve_outer(problem: Problem, turn: int) -> Solution:
     """Far from the anchors W may be rough, and moving those does more than examining it."""
     if turn >= QUICK_ROUNDS:
         return solve(problem, warm=True)
-    options = driver.default_options(problem.settings, warm=bool(turn))
+    options = driver.default_options(problem, warm=bool(turn))
     options = options._replace(max_steps=min(options.max_steps, QUICK_STEPS), attempts=0)
     bounds = Bounds(problem.lower, problem.upper)
     return solve_from(problem, problem.start[None], bounds, options).take((0, ...))

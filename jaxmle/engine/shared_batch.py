@@ -46,9 +46,9 @@ class SharedBatch:
 
     def pinned(self, x: np.ndarray) -> Solution:
         """Each fit's maximum from `x`, with the shared parameters held there."""
-        options = driver.default_options(self.source.settings, warm=x is not self.start)
 
         def of_group(fits: Fits, group: Problem) -> Solution:
+            options = driver.default_options(group, warm=x is not self.start)
             ends = group.start_and_bounds()[1:]
             lower, upper = (np.where(self.is_shared, x[fits], end) for end in ends)
             allowed = np.all((lower <= x[fits]) & (x[fits] <= upper), axis=1, keepdims=True)

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from jaxmle.engine import driver, evaluate, precision, reuse
-from jaxmle.engine.compile import HEAVY_ELEMENTS
 from jaxmle.engine.coupling import log_densities
 from jaxmle.engine.fused import ascend_small
 from jaxmle.engine.host_executor import HostExecutor
@@ -28,9 +27,7 @@ _FIRST = np.zeros(1, int)
 
 def solve(problem: Problem, warm: bool = False) -> Solution:
     """`warm` says that the start is probably near the maximum."""
-    options = driver.default_options(problem.settings, warm)
-    if problem.likelihood.largest >= HEAVY_ELEMENTS:
-        options = options._replace(is_costly=True)
+    options = driver.default_options(problem, warm)
     if precision.under_transform():
         return solve_traced(warm_started(problem), options)
     solution = (_solve_single if problem.fits is None else _solve_batch)(problem, options)

@@ -31,9 +31,11 @@ GAIN = 1e-5  # in W, which must be made every PATIENCE steps
 
 def needs_warm_start(problem: Problem) -> bool:
     size = problem.layout.size
-    if problem.settings.optimizer is not None or size < MANY_PARAMETERS:
-        return size > 0 and problem.settings.optimizer is not None
-    return size >= MANY_COEFFICIENTS or not problem.executables.rewritten.row_inputs
+    if problem.settings.optimizer is not None:
+        return size > 0
+    if MANY_PARAMETERS <= size < MANY_COEFFICIENTS:
+        return not problem.executables.rewritten.row_inputs
+    return size >= MANY_COEFFICIENTS
 
 
 def warm_started(problem: Problem) -> Problem:

@@ -70,7 +70,7 @@ def _ends(
         found, points = quantity.ends_and_points(profiler, drop)
         found, pinned = found.reshape(-1, 1), np.tile(moves | held, (len(rows), 1))
         starts = points.reshape(-1, size)
-        options = driver.default_options(settings, warm=True)._replace(attempts=1)
+        options = driver.default_options(problem, warm=True)._replace(attempts=1)
         outcome = profiler.solve(
             np.where(np.isfinite(found), starts, np.nan),
             pinned,

@@ -94,7 +94,7 @@ def differentiable_limits(
     problem: Problem, solution: Solution, index: int, cl: float
 ) -> tuple[Array, Array]:
     """The observed limit and the expected ones. What a plain call would refuse is NaN."""
-    options = driver.default_options(problem.settings, warm=True)._replace(attempts=1)
+    options = driver.default_options(problem, warm=True)._replace(attempts=1)
     with lenient_promotion():
         lower, upper = (jnp.asarray(end, float) for end in (problem.lower, problem.upper))
         usable = solution.at_top & (lower[index] <= 0) & (upper[index] > 0)

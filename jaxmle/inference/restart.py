@@ -41,7 +41,7 @@ def restarted(source: Problem | Ragged, record: Record, count: int, seed: int) -
 
 def _maxima(problem: Problem, solution: Solution, count: int, seed: int) -> list[Solution]:
     """The distinct maxima, highest first. If there is none, the highest end of any kind."""
-    options, bounds = driver.default_options(problem.settings), Bounds(problem.lower, problem.upper)
+    options, bounds = driver.default_options(problem), Bounds(problem.lower, problem.upper)
 
     def solve(_: np.ndarray, starts: np.ndarray, attempts: int) -> Solution:
         return solve_from(problem, starts, bounds, options._replace(attempts=attempts))
@@ -61,7 +61,7 @@ def _best_of_each(problem: Problem, solution: Solution, count: int, seed: int) -
     All fits use the same random numbers, so that none depends on its place in the batch.
     """
     result, size = Solution(*map(np.array, solution)), problem.layout.size
-    options, executor = driver.default_options(problem.settings), HostExecutor(problem)
+    options, executor = driver.default_options(problem), HostExecutor(problem)
     x0, lower, upper = problem.start_and_bounds()
     # The starts of a fit whose bounds leave no room would all fail.
     wanted = np.flatnonzero((lower < upper).all(axis=1) & (size > 0))

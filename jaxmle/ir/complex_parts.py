@@ -37,7 +37,9 @@ def in_real_arithmetic(program: Program) -> Program:
             return Parts(variable)
         if variable not in split:
             value = program.literals.get(variable)
-            wanted = Parts(True, True) if value is None else Parts(value.real, value.imag)
+            has_imag = value is None or value.imag.any()
+            # Zero itself keeps its real part, so that every number has a shape and a type.
+            wanted = value is None or value.real.any() or not has_imag, has_imag
             found = builder.apply(lambda z: [lax.real(z), lax.imag(z)], [variable])
             split[variable] = Parts(*(v if w else None for v, w in zip(found, wanted, strict=True)))
         return split[variable]

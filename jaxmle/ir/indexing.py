@@ -35,6 +35,11 @@ def simpler(program: Program, op: Op, moves: bool) -> Replacement | None:
     return _repeated_vector(program, op) if moves else None
 
 
+def positions(table: Array) -> Array:
+    """For each element, its place in the flattened table."""
+    return jnp.arange(table.size, dtype=np.int32).reshape(table.shape)
+
+
 def _is_plain_update(program: Program, op: Op) -> bool:
     is_applied = op.name == "scatter" and op.params["update_jaxpr"] is not None  # by `apply`
     return op.name in _SCATTERS and not is_applied and program.kind(op.outputs[0]) == "f"
@@ -51,7 +56,7 @@ def _repeated_vector(program: Program, op: Op) -> Replacement | None:
         return None
 
     def look_up(table: Array) -> Array:
-        index = jnp.arange(table.size, dtype=np.int32).reshape(table.shape)
+        index = positions(table)
         for step in steps:
             (index,) = step(index)
         return table.ravel()[index]
@@ -149,7 +154,8 @@ def _at_one_place(program: Program, op: Op) -> Callable[[Array, Array], Array] |
             [part for part in (array[:first], middle, array[rest:]) if len(part)]
         )
 
-    is_run = shape[0] >= LONG_RUN and window[0] < shape[0] and tuple(window[1:]) == shape[1:]
+    is_long = bool(shape) and shape[0] >= LONG_RUN
+    is_run = is_long and window[0] < shape[0] and tuple(window[1:]) == shape[1:]
     return joined if is_run else placed
 
 

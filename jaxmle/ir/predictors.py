@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmle.ir import analysis, rowwise
+from jaxmle.ir import analysis, indexing, rowwise
 from jaxmle.ir.program import Builder, Op, Program, rebuilt
 from jaxmle.ir.unroll import LONGEST, Along, Unrolled
 
@@ -131,7 +131,7 @@ def as_cells(builder: Builder, variables: Sequence[int], moving: Collection[int]
     def cells(*leaves: Array) -> list[Array]:
         arrays = dict(zip(unrolled.leaves, leaves, strict=True))
         looked_up = {
-            (v, index): _entries(arrays[v], unrolled.pick(_positions(arrays[v]), index))
+            (v, index): _entries(arrays[v], unrolled.pick(indexing.positions(arrays[v]), index))
             for v, index in unrolled.picked
             if v in moving and any(isinstance(place, Along) for place in index)
         }
@@ -139,10 +139,6 @@ def as_cells(builder: Builder, variables: Sequence[int], moving: Collection[int]
         return [jnp.broadcast_to(array, unrolled.shape) for array in found]
 
     return builder.apply(cells, unrolled.leaves)
-
-
-def _positions(table: Array) -> Array:
-    return jnp.arange(table.size, dtype=np.int32).reshape(table.shape)
 
 
 def _entries(table: Array, positions: Array) -> Array:
@@ -170,7 +166,7 @@ def _look_up(op: Op, table: Array, places: Array) -> Array:
     if op.params["mode"].name == "FILL_OR_DROP":
         entries = jnp.append(entries, jnp.asarray(op.params["fill_value"], table.dtype))
         op = op._replace(params={**op.params, "fill_value": table.size})
-    (labels,) = op(_positions(table), places)
+    (labels,) = op(indexing.positions(table), places)
     columns = [labels[:, *index] for index in np.ndindex(labels.shape[1:])]
     return _stacked([_entries(entries, column) for column in columns], labels.shape)
 

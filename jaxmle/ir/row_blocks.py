@@ -8,7 +8,7 @@ The rewritten operations are appended to a copy of the program, beside the origi
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -26,6 +26,10 @@ FEW_ROWS = 8  # are written out, so that XLA vectorises across lanes and not acr
 MOST_PIECES = 2000  # elementwise operations that short axes may become; more compile too slowly
 # On many rows, a longer axis is written out too, if that makes no more than so many derivatives.
 LONGEST_IN_BLOCKS, MOST_DERIVATIVES = 32, 12_000
+
+# How the rows are differentiated: by JAX's own transforms, by jets of the parameters, or by jets of
+# linear predictors, whose long vectors of coefficients must stay whole.
+Method = Literal["transforms", "jets", "predictors"]
 
 
 class Summand(Protocol):
@@ -61,10 +65,7 @@ class Part[Term: Summand](NamedTuple):
 
 
 class Summation[Term: Summand]:
-    """`block_elements` is the size to aim for, for derivatives along so many `directions`.
-
-    `for_predictors` keeps long vectors of coefficients whole, as `predictors` needs them.
-    """
+    """`block_elements` is the size to aim for, for derivatives along so many `directions`."""
 
     def __init__(
         self,
@@ -73,21 +74,20 @@ class Summation[Term: Summand]:
         sources: Collection[int],
         block_elements: int,
         directions: int,
-        for_jets: bool,
-        for_predictors: bool = False,
+        method: Method,
     ) -> None:
         self.builder = Builder(extending=program)
-        self.sources, self.for_jets = sources, for_jets
+        self.sources = sources
+        self.for_jets, self.for_predictors = method != "transforms", method == "predictors"
         self.program = self.builder.program
         self.stored: set[int] = set()  # to compute once, however cheap
         self.elements, self.directions = block_elements, directions
-        self.for_predictors = for_predictors
         each = [self._parts(term) for term in terms]
         self.parts = self._joined(each)
         # Only jets hand derivatives on from block to block, so they may have parts of their own.
         # Flat rows are theirs alone too, because a sandwich needs the rows of a table whole.
-        special = self._flattened if for_predictors else self._carried
-        own = [special(term) if for_jets else [] for term in terms]
+        special = self._flattened if self.for_predictors else self._carried
+        own = [special(term) if self.for_jets else [] for term in terms]
         self.jets_parts = self.parts
         if any(own):
             self.jets_parts = self._joined([a or b for a, b in zip(own, each, strict=True)])

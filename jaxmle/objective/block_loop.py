@@ -1,6 +1,6 @@
 """The loop over blocks of rows: all of them, one thread's share, or a sample."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +76,12 @@ def _block(prepared: Values, part: Part[Term], number: Array) -> Values:
         is_rolled = part.carries and OVERLAP in block
         block[variable] = jnp.roll(rows, start - first, axis) if is_rolled else rows
     return block
+
+
+def for_curvature(terms: Sequence[Term], exact: Array | bool) -> tuple[list[Term], list[int]]:
+    """The terms, with no information if the curvature is surely exact, and what they sum."""
+    terms = [term._replace(information=()) if exact is True else term for term in terms]
+    return terms, [v for term in terms for v in term.summed_variables()]
 
 
 def counted(part: Part[Term], term: Term, values: Values, arrays: list[Array]) -> list[Array]:

@@ -13,7 +13,7 @@ from jaxmle.ir import analysis, jets, map_reduce
 from jaxmle.ir.program import Values
 from jaxmle.ir.row_blocks import Part
 from jaxmle.model.terms import Term
-from jaxmle.objective.block_loop import counted, over_blocks
+from jaxmle.objective.block_loop import counted, for_curvature, over_blocks
 from jaxmle.objective.plan import Plan
 from jaxmle.solver.records import QuadraticModel
 
@@ -54,8 +54,7 @@ def sum_block(
     """The sums over one block, for `seeds` with so many keys, and the state after it."""
     after = [carry.after for carry in part.carries]
     known, seeds = jets.propagate(plan.program, known, seeds, plan.active, after)
-    terms = [t._replace(information=()) if exact is True else t for t in part.columns]
-    wanted = [v for term in terms for v in term.summed_variables()]
+    terms, wanted = for_curvature(part.columns, exact)
     # The choice between the two curvatures is then made once, not for each pair of parameters.
     means = [v for term in terms for _, v in term.information]
 
@@ -97,8 +96,7 @@ def row_derivatives(
     plan: Plan, part: Part[Term], known: Values, seeds: dict[int, jets.Jet], exact: Array | bool
 ) -> list[dict[Hashable, Array]]:
     """`_rows` for each column of a part, by the keys of the `seeds`."""
-    terms = [t._replace(information=()) if exact is True else t for t in part.columns]
-    wanted = [v for term in terms for v in term.summed_variables()]
+    terms, wanted = for_curvature(part.columns, exact)
     values, found = jets.propagate(plan.program, known, seeds, plan.active, wanted)
     return [_rows(part, t, values, _outer_jet(t, values, found, exact), {}, exact) for t in terms]
 

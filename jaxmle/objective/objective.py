@@ -14,7 +14,7 @@ from jaxmle.ir import derivatives, jets
 from jaxmle.ir.program import Values
 from jaxmle.ir.row_blocks import Part
 from jaxmle.model.terms import Term
-from jaxmle.objective.block_loop import FINISHED, SHARE, add_trees, counted, over_blocks
+from jaxmle.objective.block_loop import FINISHED, SHARE, add_trees, counted, for_curvature, over_blocks
 from jaxmle.objective.jet_sums import sum_jets
 from jaxmle.objective.plan import INVALID, Plan
 from jaxmle.objective.predictor_sums import sum_predictors
@@ -163,8 +163,8 @@ class Objective:
         self, part: Part[Term], block: Values, x: Array, exact: Array | bool = True
     ) -> tuple[Array, Array]:
         """Of W, and of a function with W's Hessian or, if not `exact`, minus the information."""
-        terms = [t._replace(information=()) if exact is True else t for t in part.terms]
-        values = self.evaluate(x, [v for term in terms for v in term.summed_variables()], block)
+        terms, wanted = for_curvature(part.terms, exact)
+        values = self.evaluate(x, wanted, block)
 
         def summed(exact: Array | bool) -> Array:
             arrays = [counted(part, t, values, [_stand_in(t, values, exact)])[0] for t in terms]

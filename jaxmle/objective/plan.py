@@ -54,15 +54,10 @@ class Plan:
         self.likelihood, sources = likelihood, likelihood.sources
         self.forward = likelihood.suits_jets or size <= MOST_FORWARD
         self.program = program.as_written() if level == "as written" else program
-        summation: Summation[Term] | None
         self.parts, stored = [Part(list(terms), {})], set[int]()
         self.jets, self.on_cpu, inner, last = False, on_cpu, {}, self.parts
         # For each part, if the rows are differentiated by their inputs and not by the parameters.
-        self.row_inputs: list[RowInputs | None] = []
-        if level == "blocks" and on_cpu and (found := _for_predictors(likelihood)):
-            summation, self.row_inputs = found
-        else:
-            summation = _summation(likelihood, level, on_cpu)
+        summation, self.row_inputs = _summation(likelihood, level, on_cpu)
         if summation:
             self.program, self.parts, stored = summation.program, summation.parts, summation.stored
             self.jets, inner, last = summation.for_jets, summation.inner, summation.jets_parts
@@ -131,24 +126,29 @@ def _stage(program: Program, variable: int | None, parts: list[Part[Term]]) -> S
     return Stage(variable, parts, wanted, [v for v in outside if program.size(v) < shortest])
 
 
-def _summation(likelihood: Likelihood, level: Level, on_cpu: bool) -> Summation[Term] | None:
-    """None if the sums stay as they were traced."""
+def _summation(
+    likelihood: Likelihood, level: Level, on_cpu: bool
+) -> tuple[Summation[Term] | None, list[RowInputs | None]]:
+    """None if the sums stay as they were traced. Also the inputs of each part, for predictors."""
     if level in ("as written", "plain"):
-        return None
+        return None, []
+    program, size = likelihood.program, likelihood.layout.size
     if level == "written blocks":
-        return _in_blocks(likelihood, likelihood.program.as_written(), GENERAL_BLOCK, directions=1)
+        return _in_blocks(likelihood, program.as_written(), GENERAL_BLOCK, directions=1), []
+    simpler = lowered(program, likelihood.sources, likelihood.rows)
     if level == "jets":
-        return _for_jets(likelihood, NO_BLOCKS)
+        return _for_jets(likelihood, simpler, NO_BLOCKS), []
+    if on_cpu and (by_predictors := _for_predictors(likelihood, simpler)):
+        return by_predictors
     for_jets, general = (JETS_BLOCK, GENERAL_BLOCK) if on_cpu else ACCELERATOR_BLOCKS
-    if found := _for_jets(likelihood, for_jets):
-        return found
-    found = _in_blocks(likelihood, likelihood.program, general, likelihood.layout.size)
+    if found := _for_jets(likelihood, simpler, for_jets):
+        return found, []
+    found = _in_blocks(likelihood, program, general, size)
     if any(part.block for part in found.parts) or likelihood.largest < LONG_RUN:
-        return found
+        return found, []
     # A library call on the rows keeps them from being cut, unless it is written out.
-    program = lowered(likelihood.program, likelihood.sources, likelihood.rows)
-    simpler = _in_blocks(likelihood, program, general, likelihood.layout.size)
-    return simpler if any(part.block for part in simpler.parts) else found
+    other = _in_blocks(likelihood, simpler, general, size)
+    return other if any(part.block for part in other.parts) else found, []
 
 
 def _in_blocks(
@@ -157,19 +157,18 @@ def _in_blocks(
     """The sums in blocks of rows, for JAX to differentiate along so many directions."""
     opened = _opened(program, likelihood.terms)
     elements = max(block // max(directions, 1), 64)
-    return Summation(*opened, likelihood.sources, elements, directions, for_jets=False)
+    return Summation(*opened, likelihood.sources, elements, directions, "transforms")
 
 
-def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
+def _for_jets(likelihood: Likelihood, program: Program, block: int) -> Summation[Term] | None:
     """The sums as jets would take them, if jets suit them."""
     size, sources = likelihood.layout.size, likelihood.sources
     if size > analysis.MOST_JETS:
         return None
-    program = lowered(likelihood.program, sources, likelihood.rows)
     program, terms = _opened(in_real_arithmetic(program), likelihood.terms)
     builder = Builder(extending=program)
     inner = inner_sums(builder, analysis.active_variables(program, sources, differentiated(terms)))
-    summation = Summation(builder.program, terms, sources, block, size, for_jets=True)
+    summation = Summation(builder.program, terms, sources, block, size, "jets")
     for variable, rows in inner.items():
         summation.add_inner(variable, Term(None, rows, 0))
     parts = [part for some in [*summation.inner.values(), summation.jets_parts] for part in some]
@@ -180,18 +179,18 @@ def _for_jets(likelihood: Likelihood, block: int) -> Summation[Term] | None:
 
 
 def _for_predictors(
-    likelihood: Likelihood,
+    likelihood: Likelihood, program: Program
 ) -> tuple[Summation[Term], list[RowInputs | None]] | None:
     """The sums and the inputs of each part, if its rows have far fewer inputs than parameters."""
     size, sources = likelihood.layout.size, likelihood.sources
     if size <= LONGEST or likelihood.largest < predictors.FEWEST_ROWS or likelihood.recurs:
         return None
-    program = in_real_arithmetic(lowered(likelihood.program, sources, likelihood.rows))
+    program = in_real_arithmetic(program)
     active = analysis.active_variables(program, sources, differentiated(likelihood.terms))
     opened = _opened(predictors.in_columns(program, active), likelihood.terms)
     active = analysis.active_variables(opened[0], sources, differentiated(opened[1]))
     block = MATRIX_BLOCK if predictors.has_matrix(opened[0], active) else JETS_BLOCK
-    summation = Summation(*opened, sources, block, size, for_jets=True, for_predictors=True)
+    summation = Summation(*opened, sources, block, size, "predictors")
     parts = summation.jets_parts
     program, active = _staged(summation.program, sources, (), parts)
     outside = {*sources, *_stage(program, None, parts).outside_blocks}

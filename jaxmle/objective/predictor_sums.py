@@ -4,6 +4,7 @@ Jets differentiate each row by its few inputs. Sums by label and products with t
 turn those into derivatives by the coefficients, and JAX's own transforms go on to the parameters.
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -38,7 +39,7 @@ def sum_predictors(
     exact: Array | bool,
 ) -> QuadraticModel:
     """Over all the blocks of a part. `evaluate` gives all that they share, at some parameters."""
-    known, keys = evaluate(x), list[Hashable]()
+    known = evaluate(x)
     seeds, numbers = dict[int, jets.Jet](), itertools.count()
     for v in inputs.shared:
         units = np.eye(known[v].size, dtype=known[v].dtype)
@@ -48,19 +49,17 @@ def sum_predictors(
         if not inputs.predictors:
             count = inputs.count(plan.program)
             return sum_block(plan, known | block, seeds, exact, part, count)[0], None
+        # JAX would sort the keys of a plain dict, which it cannot do with these.
         sums = _of_block(plan, part, inputs, known | block, seeds, exact)
-        keys[:] = sums  # JAX could not sort them
-        return list(sums.values()), None
+        return collections.OrderedDict(sums), None
 
     def joined(x: Array) -> Array:
         values = evaluate(x)
-        return jnp.concatenate(
-            [jnp.zeros(0, x.dtype), *(values[v].ravel() for v in inputs.variables)]
-        )
+        return jnp.concatenate([values[v].ravel() for v in inputs.variables])
 
     totals = over_blocks(known, part, step, None)
     if inputs.predictors:
-        totals = _assembled(plan.program, inputs, dict(zip(keys, totals, strict=True)))
+        totals = _assembled(plan.program, inputs, totals)
     value, score, curvature = totals
     forward = len(x) <= MOST_JETS
     chained = derivatives.times_jacobian(joined, x, forward)

@@ -13,7 +13,7 @@ from jaxmle.solver import tolerances
 from jaxmle.solver.records import Lanes
 
 PATIENCE = 30  # generations between tests of progress
-# On a small budget, a population whose W differs by less lies within 0.0002 errors of its best.
+# In a brief search, a population whose W differs by less lies within 0.0002 errors of its best.
 BRIEF_SPREAD = 1e-8
 DRAWS = 1021  # a prime, so that successive generations take different windows of the table
 

@@ -275,7 +275,7 @@ def _plan(
     # An attempt that ends below a known kink or edge would only find that again.
     known = searched | (old.status == Status.NOT_SMOOTH)
     search_next = found.widths.any(axis=1) & (gained | ~known)
-    # On a small budget, a search that only crept along an edge is not repeated.
+    # In a brief examination, a search that only crept along an edge is not repeated.
     is_slow = (new.cause == Cause.EDGE) & (new.loglik < old.loglik + tolerances.SLOW_GAIN)
     search_next &= ~(searched & is_slow & _is_brief(options))
     resume = (found.overtaken | search_next) & (before.resumptions < MOST_RESUMPTIONS) & ~again

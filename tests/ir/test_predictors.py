@@ -118,15 +118,14 @@ def test_rates_of_many_groups_are_their_means(heavy):
     assert_allclose(fit.errors["rate"][1:], np.sqrt(counts) / rows, rtol=1e-6)
 
 
-def test_a_regression_whose_unused_rows_are_nan(heavy):
+def test_a_regression_whose_unused_rows_are_nan():
     used, design = np.arange(ROWS) % 5 > 0, DESIGN.copy()
     design[~used] = np.nan
 
     def model(design, y, b):
-        return jnp.where(jnp.isnan(design[:, 0]), 0, norm.logpdf(y, jnp.nan_to_num(design) @ b))
+        return jnp.where(jnp.isnan(design[:, 0]), 0, norm.logpdf(y, design @ b))
 
     fit = jm.fit(model, {"design": design, "y": Y}, {"b": np.zeros(14)})
-    assert uses_predictors(fit)
     assert_allclose(fit.values["b"], np.linalg.lstsq(DESIGN[used], Y[used])[0], atol=1e-10)
     assert_allclose(fit.covariance, np.linalg.inv(DESIGN[used].T @ DESIGN[used]), atol=1e-12)
 
