@@ -22,6 +22,7 @@ from jaxmle.distributions.special import (
     VERY_NEAR,
     Ratio,
     divide,
+    fold,
     log1p_rest,
     off_the_pole,
     one_step,
@@ -39,20 +40,37 @@ from jaxmle.distributions.special import (
 SHIFT = 10  # from here up, Stirling's series is right to rounding; a smaller argument is raised
 ALIKE = 1e6  # numbers within this factor are compared by their ratio, which cannot overflow
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_RISING = tuple(np.poly([k * (k + 1 - SHIFT) for k in range(SHIFT // 2)])[::-1].tolist())
+_SINE = tuple((-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(12))
 _STUDENT = (-1 / 4, 1 / 24, -1 / 20, 17 / 112, -31 / 36, 691 / 88, -5461 / 52)
 
 
 @one_step
 def stirling_series(inverse: Array) -> Array:
-    return inverse * polynomial(inverse * inverse, _STIRLING)
+    return inverse * series(_STIRLING)(inverse * inverse)
 
 
-@one_step
+def rising(a: Array) -> Array:
+    """a (a + 1) ... (a + SHIFT - 1). Paired from both ends, its factors make a short polynomial."""
+    return series(_RISING)(a * (a + (SHIFT - 1)))
+
+
+def _reciprocal_sum(a: Array) -> Array:
+    """1 / a + ... + 1 / (a + SHIFT - 1), which is the slope of the logarithm of `rising`."""
+    value, slope = jax.jvp(rising, (a,), (jnp.ones_like(a),))
+    return slope * (1 / value)
+
+
+def _stirling_shift_slope(a: Array) -> Array:
+    inverse, raised = 1 / a, a + SHIFT
+    return jnp.log(raised * inverse) + SHIFT / 2 * inverse * (1 / raised) - _reciprocal_sum(a)
+
+
+@with_partials(one_step(_stirling_shift_slope))
 def _stirling_shift(a: Array) -> Array:
     """How much `_stirling_rest` falls from a to a + SHIFT."""
-    rising = math.prod(a + k for k in range(1, SHIFT))
-    powers = (a + SHIFT - 0.5) * jnp.log(a + SHIFT) - (a + 0.5) * jnp.log(a)
-    return powers - jnp.log(rising) - SHIFT
+    raised = a + SHIFT
+    return (a - 0.5) * jnp.log(raised * (1 / a)) - jnp.log(rising(a) / raised**SHIFT) - SHIFT
 
 
 def _stirling_rest(top: Array, bottom: Array) -> Array:
@@ -73,38 +91,41 @@ def log_student_peak(df: Array) -> Array:
     return inverse * polynomial(inverse * inverse, _STUDENT) + jnp.where(small, shift, 0)
 
 
-def log_beta(a: Array, b: Array) -> Array:
-    """log |B(a, b)|. If one argument is large, its two gamma functions are taken as a ratio."""
-    low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
-    large = (high >= SHIFT) & (a + b >= SHIFT)
-    step, base = jnp.where(large, low, 1), jnp.where(large, high, SHIFT)
-    rests = stirling_series(1 / base) - stirling_series(1 / (base + step))
-    ratio = rests - (base - 0.5) * jnp.log1p(step / base) - step * (jnp.log(base + step) - 1)
-    plain = lax.lgamma(jnp.where(large, 1, high)) - lax.lgamma(jnp.where(large, 1, a + b))
-    return jnp.where(
-        large & (high == np.inf), -np.inf, lax.lgamma(low) + jnp.where(large, ratio, plain)
-    )
+def sine_over_pi(x: Array) -> Array:
+    """|sin(πx)| / π, for the reflection of a gamma function."""
+    turn = fold(x - lax.stop_gradient(jnp.round(x)))
+    return turn * series(_SINE)(turn * turn)
 
 
 @one_step
-def _digamma_rest(a: Array) -> Array:
-    """ψ(a) - log a."""
-    raised = jnp.where(a < SHIFT, a + SHIFT, a)
-    low, inverse = jnp.where(a < SHIFT, a, 1), 1 / raised
-    shift = jnp.log(low + SHIFT) - jnp.log(low) - sum(1 / (low + k) for k in range(SHIFT))
-    rest = series(tuple(-(2 * k + 1) * c for k, c in enumerate(_STIRLING)))(inverse * inverse)
-    return inverse * (inverse * rest - 0.5) + jnp.where(a < SHIFT, shift, 0)
+def _log_gamma_rest(x: Array) -> Array:
+    """`_stirling_rest` for an x of either sign, with |Γ(x)| and |x| under the logarithms."""
+    rest = _stirling_rest(fold(x), jnp.ones_like(x))
+    sine = 2 * math.pi * sine_over_pi(jnp.where(x < 0, x, 0.5))
+    return jnp.where(x < 0, -rest - jnp.log(sine), rest)
 
 
-def _log_beta_slope(a: Array, b: Array) -> Array:
-    """ψ(a) - ψ(a + b)."""
-    gap = jnp.log1p(jnp.where(b < a, b, 0) * (1 / a))
-    gap += jnp.where(b < a, 0, jnp.log(a + b) - jnp.log(a))
-    return _digamma_rest(a) - _digamma_rest(a + b) - gap
+def _log_share(a: Array, b: Array) -> Array:
+    """log |a / (a + b)|, which keeps its digits if b is the smaller by far."""
+    is_small = jnp.abs(b) < jnp.abs(a)
+    near = -jnp.log1p(jnp.where(is_small, b, 0) * (1 / a))
+    return jnp.where(is_small, near, jnp.log(jnp.abs(a)) - jnp.log(jnp.abs(a + b)))
 
 
-# For positive arguments. JAX's derivatives of a gamma function are long, and slow to compile.
-smooth_log_beta = with_partials(_log_beta_slope, lambda a, b: _log_beta_slope(b, a))(log_beta)
+def _log_beta_lead_slope(a: Array, b: Array) -> Array:
+    return _log_share(a, b) - 0.5 * (b * (1 / (a + b))) * (1 / a)
+
+
+@with_partials(_log_beta_lead_slope, lambda a, b: _log_beta_lead_slope(b, a))
+def _log_beta_lead(a: Array, b: Array) -> Array:
+    """What the leading terms of Stirling's formula give for `log_beta`."""
+    lead = (a - 0.5) * _log_share(a, b) + (b - 0.5) * _log_share(b, a)
+    return jnp.where(a + b == np.inf, -np.inf, lead - 0.5 * jnp.log(jnp.abs(a + b))) + HALF_LOG_2PI
+
+
+def log_beta(a: Array, b: Array) -> Array:
+    """log |B(a, b)|. What depends on one argument alone stays apart, in case that is data."""
+    return _log_beta_lead(a, b) + (_log_gamma_rest(a) + _log_gamma_rest(b) - _log_gamma_rest(a + b))
 
 
 def log_gamma_bend(u: Array) -> Array:
@@ -129,8 +150,8 @@ def poisson_peak(count: Array) -> Array:
     """count · log(pivot) - count - log(count!): from 1 up, the greatest log-probability."""
     small = count < SHIFT
     low, raised = jnp.where(small, count, 0), jnp.where(small, count + SHIFT, count)
-    log_raised, rising = jnp.log(raised), math.prod(low + k for k in range(1, SHIFT + 1))
-    shift = low * jnp.log(pivot_of(count)) - (low + SHIFT) * log_raised + jnp.log(rising) + SHIFT
+    log_raised, log_rising = jnp.log(raised), jnp.log(rising(low + 1))
+    shift = low * jnp.log(pivot_of(count)) - (low + SHIFT) * log_raised + log_rising + SHIFT
     rest = 0.5 * log_raised + HALF_LOG_2PI + stirling_series(1 / raised)
     return zero_where(count == 0, jnp.where(small, shift, 0) - rest)
 

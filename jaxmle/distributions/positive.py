@@ -10,11 +10,11 @@ from jaxmle.distributions.base import Family, Shape, fanned_out
 from jaxmle.distributions.continuous import Normal
 from jaxmle.distributions.gamma import (
     half_deviance,
+    log_beta,
     log_binomial,
     log_gamma_bend,
     pivot_of,
     poisson_peak,
-    smooth_log_beta,
 )
 from jaxmle.distributions.incomplete import log_beta_tails, log_gamma_tails
 from jaxmle.distributions.special import (
@@ -236,7 +236,7 @@ class Beta(Family):
         binomial = log_binomial(a, b, b * x - a * (1 - x), (a * log_x, b * log_y))
         less, more = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
         factor = jnp.log(less) - jnp.log1p(divide(less, more))
-        formula = a * log_x + b * log_y - smooth_log_beta(a, b)
+        formula = a * log_x + b * log_y - log_beta(a, b)
         return with_value(binomial + factor, formula) + (at_zero + at_one - log_x - log_y)
 
     def _tails(self, x: Array) -> Tails:

@@ -124,7 +124,8 @@ class Executables:
 
     @functools.cached_property
     def as_written(self) -> Plan:
-        return Plan(self.likelihood, "as written")
+        with self._planning():
+            return Plan(self.likelihood, "as written")
 
     @functools.cached_property
     def written_blocks(self) -> Plan:

@@ -69,7 +69,7 @@ def _run(
         kind = type_of(atom)
         return np.asarray(atom.val, kind.dtype) if isinstance(atom, core.Literal) else values[atom]
 
-    for eqn in closed.jaxpr.eqns:
+    for eqn in _needed(closed.jaxpr):
         op = Op.of(eqn)
         inputs = list(map(read, eqn.invars))
         if op.name == "jit" and (body := compat.called_jaxpr(op.primitive, op.params)):
@@ -79,3 +79,13 @@ def _run(
             results = on_shape(op, kinds, shape, vectorise)(*inputs)
         values.update(zip(eqn.outvars, results, strict=True))
     return [jnp.broadcast_to(read(atom), shape) for atom in closed.jaxpr.outvars]
+
+
+def _needed(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
+    """A derivative's trace holds the value too. Repeating that would double at each nested rule."""
+    wanted, needed = set(map(id, jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        if not wanted.isdisjoint(map(id, eqn.outvars)):
+            wanted.update(map(id, eqn.invars))
+            needed.append(eqn)
+    return needed[::-1]

@@ -12,14 +12,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend import core
 from jax.scipy import special
 
 from jaxmle.distributions.gamma import log_beta
-from jaxmle.distributions.special import xlog1py, xlogy
+from jaxmle.distributions.special import with_value, xlog1py, xlogy
 from jaxmle.ir import compat, convolution, shortcuts
-from jaxmle.ir.program import Op, Program, Replacement, Shape
+from jaxmle.ir.program import Builder, Op, Program, Replacement, Shape, rebuilt
 from jaxmle.ir.scans import MANY_ROWS
 from jaxmle.ir.unroll import LONGEST
 
@@ -29,11 +29,9 @@ def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | Non
     if shortcuts.is_offered(op):
         return jnp.copy, op.inputs[:1]
     if op.name == "jit":
-        name = compat.library_name(op.params["jaxpr"])
-        if name == "solve" and _has_many_sides(op):
+        if compat.library_name(op.params["jaxpr"]) == "solve" and _has_many_sides(op):
             return functools.partial(_by_inverse, op.params["jaxpr"].out_avals[0].shape), op.inputs
-        is_beta = name == "_betaln" and _broadcasts_plainly(op.params)
-        return (log_beta, op.inputs) if is_beta else None
+        return (log_beta, op.inputs) if _is_log_beta(op) else None
     if op.primitive.multiple_results and (safer := _safer_xlogy(program, op)):
         return safer, op.inputs
     if op.name == convolution.CONVOLUTION:
@@ -52,6 +50,24 @@ def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | Non
         ):
             return (xlogy if logarithm.name == "log" else xlog1py), (factor, *logarithm.inputs)
     return None
+
+
+def undone(program: Program) -> Program:
+    """`Program.as_written`, where `betaln` keeps our derivatives. Its own take seconds to compile."""
+
+    def with_short_rule(op: Op, *both: Array) -> Array:
+        return with_value(op(*lax.stop_gradient(both))[0], log_beta(*both))
+
+    def instead(builder: Builder, op: Op) -> list[int]:
+        is_beta = _is_log_beta(op)
+        return builder.apply(functools.partial(with_short_rule, op), op.inputs) if is_beta else []
+
+    return rebuilt(program.as_written(), instead)
+
+
+def _is_log_beta(op: Op) -> bool:
+    is_named = op.name == "jit" and compat.library_name(op.params["jaxpr"]) == "_betaln"
+    return is_named and _broadcasts_plainly(op.params)
 
 
 def _scaled_last(program: Program, op: Op, parameter_count: int) -> Replacement | None:

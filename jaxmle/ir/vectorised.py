@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxmle.distributions.gamma import SHIFT, stirling_series
+from jaxmle.distributions.gamma import SHIFT, rising, sine_over_pi, stirling_series
 from jaxmle.distributions.special import HALF_LOG_2PI, one_step, polynomial, with_partials
 
 
@@ -61,15 +61,12 @@ def _log_gamma(x: Array) -> Array:
     a = jnp.where(reflected, 1 - x, x)
     small = a < SHIFT
     low, raised = jnp.where(small, a, 1), jnp.where(small, a + SHIFT, a)
-    rising = jnp.where(small, math.prod(low + k for k in range(SHIFT)), 1)
-    turn = jnp.where(reflected, jnp.abs(x - jnp.round(x)), 0.5)
-    sine = jnp.where(reflected, turn * polynomial(turn * turn, _SINE), 1)  # sin(πx) / π
+    factor = jnp.where(small, rising(low), 1) / jnp.where(reflected, sine_over_pi(x), 1)
     series = HALF_LOG_2PI + stirling_series(1 / raised)
-    value = (raised - 0.5) * (jnp.log(raised) - 1) + (series - 0.5) - jnp.log(rising / sine)
+    value = (raised - 0.5) * (jnp.log(raised) - 1) + (series - 0.5) - jnp.log(factor)
     return jnp.where(x == np.inf, x, jnp.where(reflected, -value, value))
 
 
-_SINE = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(12)]
 vector_log_gamma = one_step(_log_gamma)
 
 

@@ -14,7 +14,14 @@ from jaxmle.ir import derivatives, jets
 from jaxmle.ir.program import Values
 from jaxmle.ir.row_blocks import Part
 from jaxmle.model.terms import Term
-from jaxmle.objective.block_loop import FINISHED, SHARE, add_trees, counted, for_curvature, over_blocks
+from jaxmle.objective.block_loop import (
+    FINISHED,
+    SHARE,
+    add_trees,
+    counted,
+    for_curvature,
+    over_blocks,
+)
 from jaxmle.objective.jet_sums import sum_jets
 from jaxmle.objective.plan import INVALID, Plan
 from jaxmle.objective.predictor_sums import sum_predictors

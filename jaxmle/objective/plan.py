@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxmle.ir import analysis, predictors, scans
+from jaxmle.ir import analysis, predictors, rewrites, scans
 from jaxmle.ir.complex_parts import in_real_arithmetic
 from jaxmle.ir.lowering import lowered
 from jaxmle.ir.operations import FACTORISING, NOT_REORDERABLE, uses
@@ -53,7 +53,7 @@ class Plan:
         program, terms, size = likelihood.program, likelihood.terms, likelihood.layout.size
         self.likelihood, sources = likelihood, likelihood.sources
         self.forward = likelihood.suits_jets or size <= MOST_FORWARD
-        self.program = program.as_written() if level == "as written" else program
+        self.program = rewrites.undone(program) if level == "as written" else program
         self.parts, stored = [Part(list(terms), {})], set[int]()
         self.jets, self.on_cpu, inner, last = False, on_cpu, {}, self.parts
         # For each part, if the rows are differentiated by their inputs and not by the parameters.
@@ -134,7 +134,7 @@ def _summation(
         return None, []
     program, size = likelihood.program, likelihood.layout.size
     if level == "written blocks":
-        return _in_blocks(likelihood, program.as_written(), GENERAL_BLOCK, directions=1), []
+        return _in_blocks(likelihood, rewrites.undone(program), GENERAL_BLOCK, directions=1), []
     simpler = lowered(program, likelihood.sources, likelihood.rows)
     if level == "jets":
         return _for_jets(likelihood, simpler, NO_BLOCKS), []
