@@ -213,7 +213,8 @@ class Executables:
 
             options = REORDERED if plan.reorderable and kernel is not kernels.expand_along else WIDE
             is_general = kernel not in (kernels.ascend, kernels.ascend_blocks, kernels.expand)
-            if kernel is kernels.along_pair or (width == 1 and is_general):
+            is_rare = width == 1 and is_general and not (self.is_heavy and plan.jets)
+            if kernel is kernels.along_pair or is_rare:
                 options = self._for_few_calls()
             passes = compat.SEPARATE_KERNELS if kernel is kernels.ascend_blocks else ()
             if plan.jets and (width > 1 or not is_general):

@@ -36,6 +36,7 @@ FEW_VALUES = 256  # lanes of a block that needs no derivatives, unless there are
 FUSED_SECONDS, FEWEST_FUSED_STEPS = 1.0, 32
 THREAD_SECONDS = 1e-3  # less work than this is not worth waking a thread for
 EXAMINING = kernels.expand_along, kernels.grouped_values  # what a doubtful fit of a batch calls
+_CHECKED: Values = {INVALID: None}  # leaves the check of the data out of a program
 
 
 class HostExecutor(Executor):
@@ -67,7 +68,9 @@ class HostExecutor(Executor):
         if SHARE in known and len(fits) == width == 1:
             return self._on_all_cores(program, known, requests, plan)
         if kernel is kernels.along_pair and self._is_valid:
-            known = {INVALID: None}  # which leaves the check out of the program
+            known = _CHECKED
+        elif kernel is not kernels.expand and large_fit.thinning_of(plan) > 1:
+            known = self._kept(plan)
         answers = np.empty((len(fits), kernels.lengths(kernel, self.size)[1]), self.dtype)
 
         def work(some: slice) -> None:
@@ -331,7 +334,7 @@ class HostExecutor(Executor):
             width = 1 if self._is_little(count) else width
         return plan, width * len(devices or [None])
 
-    def _prepared(self, plan: Plan) -> Values:
+    def _kept(self, plan: Plan) -> Values:
         """For one set of data, what does not depend on the parameters is computed once."""
         if self.problem.fits is not None:
             return {}
@@ -339,14 +342,19 @@ class HostExecutor(Executor):
             with precision.scope(self.dtype):
                 prepare = self.executables.program(_prepare, plan)
                 self.known[plan, 0] = prepare(self.blocks.shared) if plan.kept else {}
-        if large_fit.thinning_of(plan) == 1:
-            return self.known[plan, 0]
+            if not plan.kept and large_fit.thinning_of(plan) > 1 and self._is_valid:
+                self.known[plan, 0] = _CHECKED
+        return self.known[plan, 0]
+
+    def _prepared(self, plan: Plan) -> Values:
+        """`_kept`, and for very many rows those of the current sample."""
+        if self.problem.fits is not None or large_fit.thinning_of(plan) == 1:
+            return self._kept(plan)
         if (key := (plan, self.thinning)) not in self.known:
             arrays = dict(zip(plan.program.inputs, self.blocks.shared, strict=True))
-            rows = large_fit.rows_for_blocks(plan, arrays | self.known[plan, 0], self.thinning)
+            rows = large_fit.rows_for_blocks(plan, arrays | self._kept(plan), self.thinning)
             whole = {SHARE: np.array([0, 1, self.thinning, -1], np.int32)}
-            checked = {INVALID: None} if not plan.kept and self._is_valid else {}
-            self.known[key] = self.known[plan, 0] | rows | whole | checked
+            self.known[key] = self._kept(plan) | rows | whole
         return self.known[key]
 
 

@@ -89,6 +89,8 @@ def _rule(program: Program, op: Op) -> Callable[..., Parts] | None:
         return functools.partial(_integer_power, op.params["y"])
     if op.name == "convert_element_type":
         return (lambda z: z) if kinds == ["c"] else None
+    if op.name == "dot_general":
+        return functools.partial(_contraction, op)
     if op.name in _RULES:
         return _RULES[op.name]
     if op.name in LINEAR - {"gather", "scatter-add"} or op.name == "stop_gradient":
@@ -138,11 +140,16 @@ def _conjugate(z: Parts) -> Parts:
     return Parts(z.real, _minus(z.imag))
 
 
-def _product(a: Parts, b: Parts) -> Parts:
+def _product(a: Parts, b: Parts, times: Callable[[Numeric, Numeric], Numeric] = _times) -> Parts:
     return Parts(
-        _plus(_times(a.real, b.real), _minus(_times(a.imag, b.imag))),
-        _plus(_times(a.real, b.imag), _times(a.imag, b.real)),
+        _plus(times(a.real, b.real), _minus(times(a.imag, b.imag))),
+        _plus(times(a.real, b.imag), times(a.imag, b.real)),
     )
+
+
+def _contraction(op: Op, a: Parts, b: Parts) -> Parts:
+    real = op._replace(params={**op.params, "preferred_element_type": None})
+    return _product(a, b, lambda x, y: None if x is None or y is None else real(x, y)[0])
 
 
 def _are_equal(a: Parts, b: Parts) -> Parts:
@@ -189,11 +196,40 @@ def _logarithm(z: Parts) -> Parts:
     return Parts(jnp.log(_modulus(z).real), jnp.arctan2(imag, real))
 
 
+def _hyperbolic(even: Numeric, odd: Numeric, z: Parts) -> Parts:
+    """cosh z, given the cosh and the sinh of its real part. With those swapped, it is sinh z."""
+    return Parts(even * jnp.cos(_filled(z)[1]), odd * jnp.sin(_filled(z)[1]))
+
+
+def _cosh(z: Parts) -> Parts:
+    return _hyperbolic(jnp.cosh(_filled(z)[0]), jnp.sinh(_filled(z)[0]), z)
+
+
+def _sinh(z: Parts) -> Parts:
+    return _hyperbolic(jnp.sinh(_filled(z)[0]), jnp.cosh(_filled(z)[0]), z)
+
+
+def _tanh(z: Parts) -> Parts:
+    """Both sides of the quotient are divided by the cosh of the real part, which may overflow."""
+    real = jnp.tanh(_filled(z)[0])
+    return _quotient(_hyperbolic(real, 1, z), _hyperbolic(1, real, z))
+
+
+def _times_i(z: Parts) -> Parts:
+    return Parts(_minus(z.imag), z.real)
+
+
+def _over_i(z: Parts) -> Parts:
+    return Parts(z.imag, _minus(z.real))
+
+
 _RULES: dict[str, Callable[..., Parts]] = {
     "abs": _modulus,
     "add": lambda a, b: Parts(*map(_plus, a, b, strict=True)),
     "complex": lambda real, imag: Parts(real.real, imag.real),
     "conj": _conjugate,
+    "cos": lambda z: _cosh(_times_i(z)),
+    "cosh": _cosh,
     "div": _quotient,
     "exp": _exponential,
     "imag": lambda z: Parts(z.imag),
@@ -201,7 +237,11 @@ _RULES: dict[str, Callable[..., Parts]] = {
     "mul": _product,
     "pow": lambda z, exponent: _exponential(_product(exponent, _logarithm(z))),
     "real": lambda z: Parts(z.real),
+    "sin": lambda z: _over_i(_sinh(_times_i(z))),
+    "sinh": _sinh,
     "sqrt": lambda z: _exponential(_scaled(0.5, _logarithm(z))),
     "square": lambda z: _product(z, z),
     "sub": lambda a, b: Parts(*map(_plus, a, map(_minus, b), strict=True)),
+    "tan": lambda z: _over_i(_tanh(_times_i(z))),
+    "tanh": _tanh,
 }

@@ -12,7 +12,7 @@ from jax.extend import core
 from jaxmle.ir import compat
 from jaxmle.ir.operations import ELEMENTWISE
 from jaxmle.ir.program import Op, Shape, type_of
-from jaxmle.ir.vectorised import REPLACEMENTS
+from jaxmle.ir.vectorised import replacement
 from jaxmle.solver.arrays import Numeric
 
 Function = Callable[..., list[Numeric]]
@@ -22,8 +22,8 @@ def on_shape(
     op: Op, kinds: Sequence[jax.ShapeDtypeStruct], shape: Shape, vectorise: bool
 ) -> Function:
     """`op`, traced for arguments of these `kinds`, for arguments that broadcast to `shape`."""
-    if vectorise and op.name in REPLACEMENTS and all(kind.dtype == np.float64 for kind in kinds):
-        return lambda *arguments: [REPLACEMENTS[op.name](*arguments)]
+    if vectorise and (faster := replacement(op.name, {kind.dtype for kind in kinds})):
+        return lambda *arguments: [faster(*arguments)]
     if op.name == "broadcast_in_dim":
         return lambda x: [jnp.broadcast_to(x, shape)]
     body = compat.called_jaxpr(op.primitive, op.params)

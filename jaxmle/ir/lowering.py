@@ -81,6 +81,8 @@ def _simpler(builder: Builder, op: Op, moves: bool) -> list[int]:
     program = builder.program
     if moves and (call := special_functions.as_elementwise(op)):
         return builder.apply(*call)
+    if moves and op.name == "rem" and program.kind(op.outputs[0]) == "f":
+        return builder.apply(_remainder, op.inputs)
     if moves and op.name == "scan" and not scans.is_on_scalars(op):
         return _scan_on_scalars(builder, op)
     if plainer := indexing.simpler(program, op, moves):
@@ -184,6 +186,12 @@ def _one_result(op: Op, position: int) -> Callable[..., Array]:
     call = jax.custom_jvp(result)
     call.defjvp(lambda primals, tangents: jax.jvp(result, primals, tangents))
     return call
+
+
+def _remainder(x: Array, y: Array) -> Array:
+    """As right as if x had been rounded once more. XLA's exact one is not vectorised."""
+    whole = jax.lax.stop_gradient(jnp.trunc(x / y))
+    return x - whole * jnp.where(whole == 0, 0, y)
 
 
 def _incomplete_gamma(name: str, shape: Array, x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Float64 functions, written so that XLA can vectorise them.
+"""Functions that are written so that XLA can vectorise them.
 
 Its own call the C library once per element, which keeps a whole loop from being vectorised.
 """
@@ -68,6 +68,17 @@ def _log_gamma(x: Array) -> Array:
 
 
 vector_log_gamma = one_step(_log_gamma)
+
+
+@one_step
+def vector_digamma(x: Array) -> Array:
+    return jnp.where(x == np.inf, x, jax.jvp(_log_gamma, (x,), (jnp.ones_like(x),))[1])
+
+
+@with_partials(lambda x: 1 / (3 * vector_cbrt(x) ** 2))
+def vector_cbrt(x: Array) -> Array:
+    """As right as `vector_power`."""
+    return jnp.sign(x) * jnp.exp(jnp.log(jnp.abs(x)) * (1 / 3))
 
 
 def _slope_of_angle(side: Array, y: Array, x: Array) -> Array:
@@ -165,7 +176,9 @@ REPLACEMENTS: dict[str, Callable[..., Array]] = {
     "asin": vector_asin,
     "atan": vector_atan,
     "atan2": vector_atan2,
+    "cbrt": vector_cbrt,
     "cos": vector_cos,
+    "digamma": vector_digamma,
     "erf": vector_erf,
     "lgamma": vector_log_gamma,
     "log1p": vector_log1p,
@@ -175,3 +188,12 @@ REPLACEMENTS: dict[str, Callable[..., Array]] = {
     "sqrt": vector_sqrt,
     "tan": vector_tan,
 }
+# In float32, XLA vectorises most of those itself.
+FLOAT32_REPLACEMENTS = {name: REPLACEMENTS[name] for name in ("atan2", "cbrt", "digamma", "lgamma")}
+
+
+def replacement(name: str, dtypes: set[np.dtype]) -> Callable[..., Array] | None:
+    """For the operation of this name, on arguments of these types."""
+    if dtypes == {np.dtype(np.float32)}:
+        return FLOAT32_REPLACEMENTS.get(name)
+    return REPLACEMENTS.get(name) if dtypes == {np.dtype(np.float64)} else None

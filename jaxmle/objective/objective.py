@@ -56,8 +56,7 @@ class Objective:
 
     def value(self, x: Array) -> Array:
         def of_block(part: Part[Term], block: Values) -> Array:
-            part = part._replace(terms=list(part.columns or part.terms))
-            return self._summands(part, shared | block, x)[0].sum()
+            return self._summands(_in_columns(part), shared | block, x)[0].sum()
 
         shared = self.evaluate(x, self.plan.stages[-1].outside_blocks)
         return self._checked(self.total(of_block))
@@ -70,7 +69,9 @@ class Objective:
         With a square `basis`, it is `expand_along` in the quickest way.
         """
         if not (self.plan.jets if basis is None else self.plan.jets_along_basis):
-            return self._by_transforms(x, basis, exact, _every)
+            expanded = functools.partial(self._expanded, x, basis, exact)
+            model = self.total(lambda part, block: expanded(_in_columns(part), block))
+            return model._replace(value=self._checked(model.value))
         if self.plan.row_inputs:
             return self._by_predictors(x, exact)
         plan, known, seeds, models = self.plan, self._known(x), self._seeds(x.dtype, basis), []
@@ -196,6 +197,11 @@ class Objective:
                 )
             seeds[variable] = jets.Jet(first, {})
         return seeds
+
+
+def _in_columns(part: Part[Term]) -> Part[Term]:
+    """With its short axes written out, if the plan has done that."""
+    return part._replace(terms=list(part.columns or part.terms))
 
 
 def _as_jet(model: QuadraticModel, keys: list[int]) -> jets.Jet:
