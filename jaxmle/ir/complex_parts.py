@@ -196,6 +196,17 @@ def _logarithm(z: Parts) -> Parts:
     return Parts(jnp.log(_modulus(z).real), jnp.arctan2(imag, real))
 
 
+def _root(z: Parts) -> Parts:
+    """The larger part comes from a sum that cannot cancel, and the smaller from their product."""
+    real, imag = _filled(z)
+    larger = jnp.sqrt((_modulus(z).real + jnp.abs(real)) / 2)
+    smaller = imag / jnp.where(larger == 0, 1, 2 * larger)
+    sign = jnp.where(jnp.signbit(imag), -1, 1).astype(imag.dtype)
+    return Parts(
+        jnp.where(real < 0, sign * smaller, larger), jnp.where(real < 0, sign * larger, smaller)
+    )
+
+
 def _hyperbolic(even: Numeric, odd: Numeric, z: Parts) -> Parts:
     """cosh z, given the cosh and the sinh of its real part. With those swapped, it is sinh z."""
     return Parts(even * jnp.cos(_filled(z)[1]), odd * jnp.sin(_filled(z)[1]))
@@ -239,7 +250,7 @@ _RULES: dict[str, Callable[..., Parts]] = {
     "real": lambda z: Parts(z.real),
     "sin": lambda z: _over_i(_sinh(_times_i(z))),
     "sinh": _sinh,
-    "sqrt": lambda z: _exponential(_scaled(0.5, _logarithm(z))),
+    "sqrt": _root,
     "square": lambda z: _product(z, z),
     "sub": lambda a, b: Parts(*map(_plus, a, map(_minus, b), strict=True)),
     "tan": lambda z: _over_i(_tanh(_times_i(z))),
