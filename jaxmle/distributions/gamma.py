@@ -70,7 +70,7 @@ def _stirling_shift_slope(a: Array) -> Array:
 def _stirling_shift(a: Array) -> Array:
     """How much `_stirling_rest` falls from a to a + SHIFT."""
     raised = a + SHIFT
-    return (a - 0.5) * jnp.log(raised * (1 / a)) - jnp.log(rising(a) / raised**SHIFT) - SHIFT
+    return (a + 0.5) * jnp.log(raised * (1 / a)) - jnp.log(rising(a + 1) / raised**SHIFT) - SHIFT
 
 
 def _stirling_rest(top: Array, bottom: Array) -> Array:
@@ -113,7 +113,7 @@ def _log_share(a: Array, b: Array) -> Array:
 
 
 def _log_beta_lead_slope(a: Array, b: Array) -> Array:
-    return _log_share(a, b) - 0.5 * (b * (1 / (a + b))) * (1 / a)
+    return _log_share(a, b) - 0.5 * (1 / a - 1 / (a + b))
 
 
 @with_partials(_log_beta_lead_slope, lambda a, b: _log_beta_lead_slope(b, a))

@@ -86,8 +86,8 @@ def suits_jets(program: Program, active: Collection[int], size: int, rows: int) 
     longest = MOST_IN_A_SCAN // math.comb(size + 2, 2)
 
     def is_quick(op: Op) -> bool:
-        suits = scans.is_on_scalars(op) or iterations.row_shape(program, op) is not None
-        return suits and len(op.params["jaxpr"].eqns) <= longest
+        suits = scans.is_on_scalars(op) or iterations.is_iteration(program, op)
+        return suits and all(len(body.eqns) <= longest for body in core.jaxprs_in_params(op.params))
 
     slow = [op for op in others if not is_quick(op)]
     if any(uses(op, ["while"]) for op in slow) or work(program, slow) > work(program, ops) / 2:

@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxmle.ir.operations import LINEAR, is_square
 from jaxmle.ir.program import Builder, Op, Program, rebuilt
+from jaxmle.ir.unroll import LONGEST
 from jaxmle.solver.arrays import Numeric
 
 
@@ -62,43 +63,46 @@ def in_real_arithmetic(program: Program) -> Program:
         return Parts(*(None if part is None else next(results) for part in found[0]))
 
     def instead(builder: Builder, op: Op) -> list[int]:
-        rule, inputs = _rule(program, op), op.inputs
+        inputs, has_complex = op.inputs, any(map(is_complex, op.inputs + op.outputs))
+        rules = [_rule(program, op, i) for i in range(len(op.outputs))] if has_complex else []
         source = program.producers.get(inputs[0]) if inputs else None
         if is_square(op) and source and source.name == "abs" and is_complex(source.inputs[0]):
             # Unlike the modulus, its square has derivatives at zero.
-            rule, inputs = _squared_modulus, source.inputs
-        if rule is None or not any(map(is_complex, inputs + op.outputs)):
-            return []
-        (output,) = op.outputs
-        parts = applied(builder, rule, inputs, output)
-        if not is_complex(output):
-            return [parts.real]
-        split[output] = parts
+            rules, inputs = [_squared_modulus], source.inputs
+        for rule, output in zip(rules, op.outputs, strict=False):
+            if rule and not is_complex(output):
+                return [applied(builder, rule, inputs, output).real]
+            if rule:
+                split[output] = applied(builder, rule, inputs, output)
         return []  # the operation stays, for whatever needs its result whole
 
     return rebuilt(program, instead)
 
 
-def _rule(program: Program, op: Op) -> Callable[..., Parts] | None:
-    kinds = [program.kind(v) for v in op.outputs]
+def _rule(program: Program, op: Op, position: int) -> Callable[..., Parts] | None:
+    """For one of the operation's results."""
+    kind = program.kind(op.outputs[position])
     if op.name == "eq":
         return _are_equal
-    if kinds not in (["f"], ["c"]):
+    if kind not in "fc":
         return None
     if op.name == "integer_pow":
         return functools.partial(_integer_power, op.params["y"])
     if op.name == "convert_element_type":
-        return (lambda z: z) if kinds == ["c"] else None
+        return (lambda z: z) if kind == "c" else None
     if op.name == "dot_general":
         return functools.partial(_contraction, op)
+    if op.name == "reduce_prod" and len(axes := op.params["axes"]) == 1:
+        length = program.shape(op.inputs[0])[axes[0]]
+        return functools.partial(_product_along, axes[0], length) if 0 < length <= LONGEST else None
     if op.name in _RULES:
         return _RULES[op.name]
-    if op.name in LINEAR - {"gather", "scatter-add"} or op.name == "stop_gradient":
-        return functools.partial(_each_part, op, program)
+    if op.name in LINEAR - {"gather", "scatter-add"} or op.name in ("split", "stop_gradient"):
+        return functools.partial(_each_part, op, program, position)
     return None
 
 
-def _each_part(op: Op, program: Program, *arguments: Parts) -> Parts:
+def _each_part(op: Op, program: Program, position: int, *arguments: Parts) -> Parts:
     """Real arguments, such as an index or a condition, serve both parts."""
 
     def of(side: int) -> Numeric:
@@ -109,7 +113,7 @@ def _each_part(op: Op, program: Program, *arguments: Parts) -> Parts:
             arrays.append(
                 jnp.zeros(kind.shape, np.finfo(kind.dtype).dtype) if part is None else part
             )
-        return None if is_zero else op(*arrays)[0]
+        return None if is_zero else op(*arrays)[position]
 
     return Parts(of(0), of(1))
 
@@ -145,6 +149,11 @@ def _product(a: Parts, b: Parts, times: Callable[[Numeric, Numeric], Numeric] = 
         _plus(times(a.real, b.real), _minus(times(a.imag, b.imag))),
         _plus(times(a.real, b.imag), times(a.imag, b.real)),
     )
+
+
+def _product_along(axis: int, length: int, z: Parts) -> Parts:
+    sides = ([None] * length if part is None else jnp.unstack(part, axis=axis) for part in z)
+    return functools.reduce(_product, map(Parts, *sides, strict=True))
 
 
 def _contraction(op: Op, a: Parts, b: Parts) -> Parts:

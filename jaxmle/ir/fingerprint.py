@@ -22,7 +22,7 @@ from jaxmle.solver.arrays import Numeric
 
 
 def fingerprint(program: Program, derivatives: Callable[[], core.ClosedJaxpr]) -> Hashable:
-    """`derivatives` traces the derivatives, which is the only way to see into a user's own rule."""
+    """`derivatives` traces W and its derivatives: the only way to see into a user's own rule."""
     reader, ops, with_rules = Reader(), [], []
     for op in program.ops:
         reader.met_user_rule = False
@@ -54,6 +54,9 @@ class Reader:
 
     def params(self, params: compat.Params) -> Hashable:
         if not params:
+            return ()
+        if compat.holds_functions(params):
+            self.met_user_rule = True  # so the trace of the derivatives will show what they do
             return ()
         rule = None
         if not compat.RULES.isdisjoint(params):

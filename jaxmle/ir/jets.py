@@ -7,6 +7,7 @@ derivatives of each operation; this file applies the chain rule to them.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
 from jaxmle.ir import analysis, iterations, scans
 from jaxmle.ir.operations import LINEAR, REARRANGING, SUMS, is_elementwise
@@ -68,8 +70,9 @@ def _apply(
         jets.update(zip(op.outputs, _linear(op, arguments, incoming), strict=True))
     elif is_real and is_elementwise(op):
         jets[op.outputs[0]] = _elementwise(op, arguments, results[0], incoming)
-    elif scans.suits_jets(op) or iterations.row_shape(program, op):
-        found = _scanned(program, op, list(zip(arguments, incoming, strict=True)))
+    elif scans.suits_jets(op) or iterations.is_iteration(program, op):
+        duals = list(zip(arguments, incoming, strict=True))
+        found = _scanned(program, op, duals) if op.name == "scan" else _iterated(op, duals)
         for v, (value, jet) in zip(op.outputs, found, strict=True):
             values[v], jets[v] = value, jet
     else:
@@ -263,25 +266,49 @@ def _linear(op: Op, arguments: list[Numeric], incoming: list[Jet]) -> list[Jet]:
     return jets
 
 
+def _through(closed: core.ClosedJaxpr, arguments: list[Dual]) -> list[Dual]:
+    """The results of one step of a loop."""
+    body, outputs = Builder.of(closed)
+    known, seeds = (
+        dict(zip(body.inputs, side, strict=True)) for side in zip(*arguments, strict=True)
+    )
+    active = analysis.active_variables(body, body.inputs, outputs)
+    values, jets = propagate(body, known, seeds, active, outputs)
+    return [(values[v], jets.get(v, CONSTANT)) for v in outputs]
+
+
+def _all_reaching(arguments: list[Dual]) -> Jet:
+    return dense(sorted({key for _, jet in arguments for key in jet.first}))
+
+
 def _scanned(program: Program, op: Op, arguments: list[Dual]) -> list[Dual]:
     """A scan whose state holds its derivatives too, by all the parameters that reach the scan."""
-    body, outputs = Builder.of(op.params["jaxpr"])
-    active = analysis.active_variables(body, body.inputs, outputs)
     constants, state, rows = scans.split_arguments(program, op, arguments)
-    every = dense(sorted({key for _, jet in arguments for key in jet.first}))
+    every = _all_reaching(arguments)
 
     def step(state: list[Dual], row: list[Dual]) -> tuple[list[Dual], list[Dual]]:
-        known, seeds = (
-            dict(zip(body.inputs, side, strict=True))
-            for side in zip(*constants, *state, *row, strict=True)
-        )
-        values, jets = propagate(body, known, seeds, active, outputs)
-        results = [(values[v], jets.get(v, CONSTANT)) for v in outputs]
+        results = _through(op.params["jaxpr"], constants + state + row)
         return filled(results[: len(state)], every), filled(results[len(state) :])
 
     length, reverse = op.params["length"], op.params["reverse"]
     state, rows = lax.scan(step, filled(state, every), filled(rows), length, reverse)
     return state + rows
+
+
+def _iterated(op: Op, arguments: list[Dual]) -> list[Dual]:
+    """The same for a `while_loop`. A row that has stopped keeps its state."""
+    for_test, constants, start = iterations.split_while(op, arguments)
+    every, test = _all_reaching(arguments), core.jaxpr_as_fun(op.params["cond_jaxpr"])
+
+    def tested(state: list[Dual]) -> tuple[Numeric, list[Dual]]:
+        return test(*(value for value, _ in for_test + state))[0], state
+
+    def step(both: tuple[Numeric, list[Dual]]) -> tuple[Numeric, list[Dual]]:
+        running, old = both
+        new = filled(_through(op.params["body_jaxpr"], constants + old), every)
+        return tested(jax.tree.map(functools.partial(jnp.where, running), new, old))
+
+    return lax.while_loop(lambda both: both[0].any(), step, tested(filled(start, every)))[1]
 
 
 def dense(keys: Sequence[int]) -> Jet:

@@ -53,7 +53,7 @@ def rewrite(parameter_count: int, program: Program, op: Op) -> Replacement | Non
 
 
 def undone(program: Program) -> Program:
-    """`Program.as_written`, where `betaln` keeps our derivatives. Its own take seconds to compile."""
+    """`Program.as_written`, but `betaln` keeps our derivatives. JAX's take seconds to compile."""
 
     def with_short_rule(op: Op, *both: Array) -> Array:
         return with_value(op(*lax.stop_gradient(both))[0], log_beta(*both))

@@ -21,7 +21,7 @@ Rule = Callable[[Program, Op, int], Axes | None]
 def argument_axes(program: Program, op: Op, axis: int) -> Axes | None:
     """If slice i of the result along `axis` needs only slice i of each argument, their axes."""
     if rows := iterations.row_shape(program, op):
-        return [axis if kind.shape == rows else None for kind in op.params["jaxpr"].in_avals]
+        return [axis if shape == rows else None for shape in iterations.argument_shapes(op)]
     shapes = [program.shape(v) for v in op.inputs]
     result = program.shape(op.outputs[0])
     if is_elementwise(op):
@@ -44,7 +44,7 @@ def on_rows(program: Program, op: Op, axis: int, count: int) -> Function:
         shape = resized(program.shape(op.outputs[0]), axis, count)
         return on_shape(op, program.shapes(op.inputs), shape, vectorise=False)
     if rows := iterations.row_shape(program, op):
-        return iterations.on_rows(program, op, resized(rows, axis, count))
+        return iterations.on_rows(op, rows, resized(rows, axis, count))
     if side := compat.search_side(op.params):
         dtype = program.types[op.outputs[0]].dtype
         return lambda table, values: [jnp.searchsorted(table, values, side).astype(dtype)]

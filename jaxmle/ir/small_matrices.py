@@ -25,11 +25,13 @@ Matrix = list[list[Array]]  # each element has the leading axes of a stack of ma
 
 def written_out(program: Program, op: Op) -> Callable[..., object] | None:
     """What to trace in place of `op`, on the same arguments, if it is one of these calls."""
-    if not op.inputs or program.kind(op.inputs[0]) != "f" or len(program.shape(op.inputs[0])) < 2:
+    if not op.inputs or len(program.shape(op.inputs[0])) < 2:
         return None
-    height, size = program.shape(op.inputs[0])[-2:]
     if op.name == "custom_linear_solve":
         return _linear_solve(program, op)
+    if program.kind(op.inputs[0]) != "f":
+        return None
+    height, size = program.shape(op.inputs[0])[-2:]
     if op.name == "triangular_solve":
         has_many_sides = program.size(op.inputs[1]) > LONGEST * size
         is_shared = len(program.shape(op.inputs[0])) == 2
@@ -43,9 +45,10 @@ def written_out(program: Program, op: Op) -> Callable[..., object] | None:
 
 
 def determinant_body(op: Op) -> core.ClosedJaxpr | None:
-    """The body of a small, real `det` or `slogdet`, whose derivatives are then its own."""
+    """The body of a small `det` or `slogdet`, whose derivatives are then its own."""
     name = compat.library_rule(op.params) or ""
-    if not name.startswith(("_det_", "_slogdet_")) or op.kinds[0].dtype.kind != "f":
+    is_real = op.kinds and op.kinds[0].dtype.kind == "f"
+    if not name.startswith(("_det_", "_slogdet_") if is_real else "_det_"):
         return None
     body = compat.called_jaxpr(op.primitive, op.params)
     size = (op.kinds[0].size // body.out_avals[0].size) ** 0.5 if body and op.kinds[0].size else 0

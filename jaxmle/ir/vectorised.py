@@ -75,7 +75,7 @@ def vector_digamma(x: Array) -> Array:
     return jnp.where(x == np.inf, x, jax.jvp(_log_gamma, (x,), (jnp.ones_like(x),))[1])
 
 
-@with_partials(lambda x: 1 / (3 * vector_cbrt(x) ** 2))
+@with_partials(lambda x: (1 / vector_cbrt(x)) ** 2 / 3)
 def vector_cbrt(x: Array) -> Array:
     """As right as `vector_power`."""
     return jnp.sign(x) * jnp.exp(jnp.log(jnp.abs(x)) * (1 / 3))

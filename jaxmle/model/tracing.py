@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
-from jaxmle.ir import derivatives, rowwise
+from jaxmle.ir import compat, derivatives, rowwise
 from jaxmle.ir.constant_rows import stop_constant_derivatives
 from jaxmle.ir.fingerprint import fingerprint
 from jaxmle.ir.program import Builder, Program
@@ -393,4 +393,4 @@ def _trace_derivatives(
 
         return derivatives.expansion(lambda z: (value(z),) * 2, jnp.zeros(1), forward=False)
 
-    return jax.make_jaxpr(curvature)(*program.shapes(program.inputs))
+    return compat.expanded(curvature, *program.shapes(program.inputs))

@@ -95,6 +95,24 @@ def test_a_changed_derivative_rule_is_not_reused():
     assert [score(1.0), score(2.0)] == [9, 18]
 
 
+def test_a_custom_root_is_reused_only_if_it_is_the_same(compilations):
+    def fitted(power):
+        def model(y, a):
+            def solve(f, root):
+                return jax.lax.fori_loop(0, 20, lambda _, r: r - f(r) / jax.grad(f)(r), root)
+
+            root = jax.lax.custom_root(lambda r: r**power - a, 2.0, solve, lambda g, y: y / g(1.0))
+            return norm.logpdf(y, root)
+
+        return jm.fit(model, DATA, {"a": 5}).values["a"]
+
+    fitted(2)
+    with compilations() as seen:
+        assert fitted(2) == pytest.approx(np.mean(DATA["y"]) ** 2)
+    assert not seen
+    assert fitted(3) == pytest.approx(np.mean(DATA["y"]) ** 3)
+
+
 def test_rerun_cell_with_new_numbers_compiles_nothing(compilations):
     def cell(seed):
         table = np.random.default_rng(seed).normal(size=3)

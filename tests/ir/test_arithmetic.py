@@ -1,5 +1,7 @@
 """The faster arithmetic of large fits gives the results of the plain."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -14,6 +16,7 @@ from jaxmle.distributions.gamma import log_beta
 from jaxmle.engine.compile import REORDERED
 from jaxmle.ir.operations import COMPARISONS, ELEMENTWISE, LINEAR, NOT_REORDERABLE
 from jaxmle.ir.vectorised import (
+    FLOAT32_REPLACEMENTS,
     REPLACEMENTS,
     vector_atan,
     vector_atan2,
@@ -90,6 +93,18 @@ def test_vectorised_log_gamma_and_its_derivatives(options):
     for found, known in zip(jax.jit(both, compiler_options=options)(x), expected, strict=True):
         assert_allclose(found, known, rtol=1e-12, atol=1e-13)
     assert np.isposinf(vector_log_gamma(jnp.array([0, -3, np.inf]))).all()
+    digamma = jax.jit(REPLACEMENTS["digamma"], compiler_options=options)
+    assert_allclose(digamma(np.append(x, np.inf)), [*expected[1], np.inf], rtol=1e-12, atol=1e-13)
+
+
+@pytest.mark.parametrize("name", FLOAT32_REPLACEMENTS)
+def test_vectorised_function_in_float32(name):
+    x = np.concatenate([np.geomspace(1e-6, 1e6, 200), -0.3 - np.arange(9)]).astype(np.float32)
+    arguments = (x, x[::-1]) if name == "atan2" else (x,)
+    found = jax.jit(FLOAT32_REPLACEMENTS[name], compiler_options=REORDERED)(*arguments)
+    expected = getattr(lax, name)(*(a.astype(float) for a in arguments))
+    assert found.dtype == np.float32
+    assert_allclose(found, expected, rtol=2e-6, atol=1e-5 * ("gamma" in name))
 
 
 @pytest.mark.parametrize("options", [None, REORDERED])
@@ -105,13 +120,13 @@ def test_vectorised_error_function(options):
 
 
 @pytest.mark.parametrize("options", [None, REORDERED])
-@pytest.mark.parametrize("name", ["acos", "asin", "cos", "rsqrt", "sin", "sqrt"])
+@pytest.mark.parametrize("name", ["acos", "asin", "cbrt", "cos", "rsqrt", "sin", "sqrt"])
 def test_vectorised_function_and_its_derivatives(name, options):
     def orders(function):
         slope = jax.grad(function)
         return jax.vmap(lambda x: (function(x), slope(x), jax.grad(slope)(x)))
 
-    x = X[X != 0] if "sqrt" in name else np.concatenate([X, 1e4 * SIZES])
+    x = X[X != 0] if name.endswith("rt") else np.concatenate([X, 1e4 * SIZES])
     found = jax.jit(orders(REPLACEMENTS[name]), compiler_options=options)(x)
     for ours, known in zip(found, orders(getattr(lax, name))(x), strict=True):
         # An angle is as right as if it had been rounded once more.
@@ -125,6 +140,21 @@ def test_log_beta():
     with mpmath.workdps(40):
         expected = np.vectorize(lambda a, b: float(mpmath.log(abs(mpmath.beta(a, b)))))(a, b)
     assert_allclose(log_beta(a, b), expected, rtol=1e-13, atol=1e-13)
+    a, b = np.array([[0, np.inf, 3], [2, 2, np.inf]])
+    assert log_beta(a, b).tolist() == [np.inf, -np.inf, -np.inf]
+
+
+@pytest.mark.parametrize("point", [(-2.3, 0.6), (1e-8, 3), (9.9, 9.9), (4, 1e9), (1e9, 2e9)])
+def test_derivatives_of_log_beta(point):
+    """Where one argument is huge, the two gamma functions that hold it nearly cancel."""
+    with mpmath.workdps(40):
+        (a, b), trigamma = map(mpmath.mpf, point), functools.partial(mpmath.psi, 1)
+        slopes = [mpmath.psi(0, x) - mpmath.psi(0, a + b) for x in (a, b)]
+        bends = np.diag([trigamma(a), trigamma(b)]) - trigamma(a + b)
+    slope = jax.jacfwd(lambda p: log_beta(*p))
+    found = jax.jit(lambda p: (slope(p), jax.jacfwd(slope)(p)))(np.array(point, float))
+    assert_allclose(found[0], np.array(slopes, float), rtol=1e-12, atol=1e-15)
+    assert_allclose(found[1], bends.astype(float), rtol=1e-11, atol=1e-14 / max(point) ** 2)
 
 
 @pytest.mark.parametrize("mode", ["full", "same", "valid"])

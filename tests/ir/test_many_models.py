@@ -271,6 +271,10 @@ def updated(x, p):
     return jnp.sin(table).prod(axis=1)
 
 
+def folded(x, p):
+    return jnp.cbrt(x - p[0]) * ((3 * x - 4) % p[1]) + special.digamma(p[2] * x - 1)
+
+
 def scaled_product(x, p):
     return jnp.sin(p[0] * jnp.stack([x, x * x], axis=1) @ p[1:])
 
@@ -319,6 +323,7 @@ MODELS = collection(len(X)) | {
         integrator,
         python_loop,
         updated,
+        folded,
     )
 }
 
