@@ -28,6 +28,22 @@ def harder_models(rows: int) -> dict[str, Model]:
         angle = lax.fori_loop(0, 20, lambda _, angle: x + p[2] + p[1] * jnp.sin(angle), x)
         return p[0] * jnp.cos(angle)
 
+    def converged_orbit(x: Any, p: Any) -> Any:
+        def anomaly(mean: Any) -> Any:
+            def miss(angle: Any) -> Any:
+                return angle - p[1] * jnp.sin(angle) - mean
+
+            def newton(angle: Any) -> Any:
+                return angle - miss(angle) / (1 - p[1] * jnp.cos(angle))
+
+            return lax.while_loop(lambda angle: abs(miss(angle)) > 1e-12, newton, mean)
+
+        return p[0] * jnp.cos(jax.vmap(anomaly)(x + p[2]))
+
+    def diffusion(x: Any, p: Any) -> Any:
+        root = jnp.sqrt(1j * x * p[2])
+        return jnp.abs(p[0] + p[1] * jnp.tanh(root) / root)
+
     def voigt(x: Any, p: Any) -> Any:
         return p[0] * special.wofz((x - p[1] + 1j * p[3]) / (p[2] * np.sqrt(2))).real
 
@@ -49,6 +65,8 @@ def harder_models(rows: int) -> dict[str, Model]:
         [5, 0.2],
     )
     curve("Kepler's equation by `fori_loop`", orbit, [3, 0.3, 0.2], [2, 0.2, 0])
+    curve("the same by `while_loop`", converged_orbit, [3, 0.3, 0.2], [2, 0.2, 0])
+    curve("a finite Warburg impedance", diffusion, [1, 20, 0.7], [0.5, 15, 1])
     curve("Voigt by `wofz`", voigt, [100, 5, 0.5, 0.3], [80, 4.8, 0.6, 0.4])
     curve("a shape over its sum", normalised, [3, 2, 0.2], [2, 1, 0.1])
     curve("two runs by `concatenate`", two_runs, [3, 5, 2], [1, 1, 1])
