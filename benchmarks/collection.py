@@ -13,6 +13,7 @@ from benchmarks import peers
 from benchmarks.harder_models import harder_models
 from benchmarks.models import Model, collection
 from benchmarks.timing import Row, agree, warm
+from jaxmle.ir import derivatives
 
 ROWS = 300_000
 
@@ -24,7 +25,9 @@ def minuits(model: Model) -> list[Callable[[], Any]]:
     def cost(p: Any, data: Any) -> Any:
         return -model.density(**data, p=p).sum()
 
-    value, gradient = jax.jit(cost), jax.jit(jax.grad(cost))
+    # In reverse mode, unless the model has a `while_loop`.
+    gradient = jax.jit(lambda p, data: derivatives.gradient(lambda p: cost(p, data), p))
+    value = jax.jit(cost)
     jax.block_until_ready([f(np.array(model.start, float), data) for f in (value, gradient)])
     return [
         lambda slope=slope: peers.minuit(lambda p: float(value(p, data)), model.start, slope)

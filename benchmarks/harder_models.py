@@ -65,7 +65,7 @@ def harder_models(rows: int) -> dict[str, Model]:
         [5, 0.2],
     )
     curve("Kepler's equation by `fori_loop`", orbit, [3, 0.3, 0.2], [2, 0.2, 0])
-    curve("the same by `while_loop`", converged_orbit, [3, 0.3, 0.2], [2, 0.2, 0])
+    curve("Kepler's equation by `while_loop`", converged_orbit, [3, 0.3, 0.2], [2, 0.2, 0])
     curve("a finite Warburg impedance", diffusion, [1, 20, 0.7], [0.5, 15, 1])
     curve("Voigt by `wofz`", voigt, [100, 5, 0.5, 0.3], [80, 4.8, 0.6, 0.4])
     curve("a shape over its sum", normalised, [3, 2, 0.2], [2, 1, 0.1])

@@ -161,14 +161,9 @@ def find_contour(
 
     x, y = (np.linspace(r.low, r.high, count) for r, count in zip(ranges, sizes, strict=True))
     found = grid.evaluate(profiler, indices, np.stack(np.meshgrid(x, y), axis=-1), held, drop)
-    mesh, gaps = outline.mesh(profiler, indices, x, y, found, held, levels, is_coarse)
+    mesh, flaws = outline.mesh(profiler, indices, x, y, found, held, levels, is_coarse)
 
-    notes = [f"The region {note}." for r in ranges for note in r.notes]
-    if gaps:
-        notes.append(
-            f"{gaps} grid points in or beside the region are masked: the other parameters could "
-            "not be fitted there."
-        )
+    notes = [f"The region {note}." for r in ranges for note in r.notes] + flaws
     if notes:
         warn(f"Contour of {names[0]} and {names[1]} at ΔW = {-drop:.3g}: {' '.join(notes)}")
     return Contour(

@@ -23,7 +23,7 @@ from jaxmle.solver.arrays import Numeric
 
 def fingerprint(program: Program, derivatives: Callable[[], core.ClosedJaxpr]) -> Hashable:
     """`derivatives` traces W and its derivatives: the only way to see into a user's own rule."""
-    reader, ops, with_rules = Reader(), [], []
+    reader, ops, with_rules = Reader(skips_functions=True), [], []
     for op in program.ops:
         reader.met_user_rule = False
         ops.append((op.primitive, op.inputs, op.outputs, reader.params(op.params)))
@@ -38,8 +38,8 @@ def fingerprint(program: Program, derivatives: Callable[[], core.ClosedJaxpr]) -
     # which tangents are zero, nor for one that has no derivative in some argument.
     if all(op.name == compat.CUSTOM_JVP and not op.params["symbolic_zeros"] for op in with_rules):
         with contextlib.suppress(Exception):
-            return key, reader.freeze(list(map(rule_derivatives, with_rules)))
-    return key, reader.freeze(derivatives())
+            return key, Reader().freeze(list(map(rule_derivatives, with_rules)))
+    return key, Reader().freeze(derivatives())
 
 
 # JAX reuses the jaxprs of nested calls, so those that cannot change are read only once.
@@ -47,16 +47,21 @@ _unchanging = weakref.WeakKeyDictionary[core.Jaxpr, Hashable]()
 
 
 class Reader:
-    """Turns the parameters of operations into keys."""
+    """Turns the parameters of operations into keys.
 
-    def __init__(self) -> None:
+    If it `skips_functions` of a high-level primitive, it counts them as a user's rule. The caller
+    must then read a trace that shows what they do.
+    """
+
+    def __init__(self, skips_functions: bool = False) -> None:
+        self.skips_functions = skips_functions
         self.met_user_rule = self.met_constants = False
 
     def params(self, params: compat.Params) -> Hashable:
         if not params:
             return ()
-        if compat.holds_functions(params):
-            self.met_user_rule = True  # so the trace of the derivatives will show what they do
+        if self.skips_functions and compat.holds_functions(params):
+            self.met_user_rule = True
             return ()
         rule = None
         if not compat.RULES.isdisjoint(params):

@@ -77,6 +77,8 @@ def argument_shapes(op: Op) -> list[Shape]:
 
 def on_rows(op: Op, shape: Shape, block: Shape) -> elementwise.Function:
     """The same loop, for arrays of the shape of a `block` where it has this `shape`."""
+    # The vectorised functions lose a few digits, which could keep a `while_loop` from ending.
+    vectorise = op.name == "scan"
 
     def resized(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
         body, outputs = Builder.of(closed)
@@ -86,7 +88,7 @@ def on_rows(op: Op, shape: Shape, block: Shape) -> elementwise.Function:
             for inner in body.ops:
                 call: elementwise.Function = inner.__call__
                 if any(body.shape(v) == shape for v in inner.outputs):
-                    call = elementwise.on_shape(inner, body.shapes(inner.inputs), block, True)
+                    call = elementwise.on_shape(inner, body.shapes(inner.inputs), block, vectorise)
                 results = call(*(values[v] for v in inner.inputs))
                 values.update(zip(inner.outputs, results, strict=True))
             return [jnp.asarray(values[v]) for v in outputs]

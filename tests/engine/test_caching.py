@@ -113,6 +113,18 @@ def test_a_custom_root_is_reused_only_if_it_is_the_same(compilations):
     assert fitted(3) == pytest.approx(np.mean(DATA["y"]) ** 3)
 
 
+def test_a_changed_root_inside_a_rule_is_not_reused():
+    def fitted(target):
+        @jax.custom_jvp
+        def shifted(a):
+            return a + jax.lax.custom_root(lambda r: r - 1, 0.0, lambda *_: target, lambda g, y: y)
+
+        shifted.defjvp(lambda primals, tangents: (shifted(*primals), *tangents))
+        return jm.fit(lambda y, a: norm.logpdf(y, shifted(a)), DATA, {"a": 0}).values["a"]
+
+    assert fitted(1.0) - fitted(3.0) == pytest.approx(2)
+
+
 def test_rerun_cell_with_new_numbers_compiles_nothing(compilations):
     def cell(seed):
         table = np.random.default_rng(seed).normal(size=3)

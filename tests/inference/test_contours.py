@@ -47,6 +47,26 @@ def test_thin_region_stays_smooth(correlation):
         assert_allclose(np.ptp(line, axis=0), 2 * np.sqrt(-2 * level), atol=0.01)
 
 
+def bent(a, b, c):
+    """`a` spans two decades along a thin ridge, as the prefactor of an Arrhenius law does."""
+    return -0.5 * (((jnp.log(a) - b) / 0.05) ** 2 + b**2 + (c - b) ** 2)
+
+
+@pytest.mark.parametrize("names", [("a", "b"), ("b", "a")])
+def test_the_lines_of_a_thin_and_bent_region(names):
+    contour = jm.fit(bent, {}, {"a": 1.1, "b": 0.1, "c": 0.2}).contour(*names)
+    assert not contour.notes
+    for level, (line,) in zip(contour.levels, contour.lines, strict=True):
+        a, b = (line[:, names.index(name)] for name in "ab")
+        assert_allclose(-0.5 * (((np.log(a) - b) / 0.05) ** 2 + b**2), level, atol=0.03)
+
+
+def test_lines_that_cannot_be_resolved_say_so():
+    fit = jm.fit(lambda a, b: -0.5 * (((a**2 + a - b) / 1e-7) ** 2 + a**2), {}, {"a": 0, "b": 0})
+    with pytest.warns(jm.FitWarning, match="off by"):
+        fit.contour("a", "b", limits=((-3, 3), (-1, 12)))
+
+
 def test_coverage_asks_for_joint_probabilities():
     contour = bowl_fit().contour("a", "b", coverage=(0.683, 0.95))
     assert_allclose(contour.levels, [-2.2977 / 2, -5.9915 / 2], rtol=1e-4)
