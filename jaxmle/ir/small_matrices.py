@@ -47,7 +47,7 @@ def written_out(program: Program, op: Op) -> Callable[..., object] | None:
 def determinant_body(op: Op) -> core.ClosedJaxpr | None:
     """The body of a small `det` or `slogdet`, whose derivatives are then its own."""
     name = compat.library_rule(op.params) or ""
-    is_real = op.kinds and op.kinds[0].dtype.kind == "f"
+    is_real = op.kinds and jnp.issubdtype(op.kinds[0].dtype, np.floating)
     if not name.startswith(("_det_", "_slogdet_") if is_real else "_det_"):
         return None
     body = compat.called_jaxpr(op.primitive, op.params)
