@@ -13,7 +13,6 @@ from benchmarks import peers
 from benchmarks.harder_models import harder_models
 from benchmarks.models import Model, collection
 from benchmarks.timing import Row, agree, warm
-from jaxmle.ir import derivatives
 
 ROWS = 300_000
 
@@ -25,8 +24,9 @@ def minuits(model: Model) -> list[Callable[[], Any]]:
     def cost(p: Any, data: Any) -> Any:
         return -model.density(**data, p=p).sum()
 
-    # In reverse mode, unless the model has a `while_loop`.
-    gradient = jax.jit(lambda p, data: derivatives.gradient(lambda p: cost(p, data), p))
+    # JAX has no reverse mode for a `while_loop`.
+    has_loop = "while[" in str(jax.make_jaxpr(cost)(np.array(model.start, float), data))
+    gradient = jax.jit((jax.jacfwd if has_loop else jax.grad)(cost))
     value = jax.jit(cost)
     jax.block_until_ready([f(np.array(model.start, float), data) for f in (value, gradient)])
     return [

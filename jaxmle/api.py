@@ -18,13 +18,14 @@ from jaxmle.engine.modes import method_of
 from jaxmle.engine.problem import Problem, Settings
 from jaxmle.engine.ragged import Ragged, build_source
 from jaxmle.engine.shared import check_settings, parts_of, solve_shared
+from jaxmle.estimation import solved, tested
 from jaxmle.inference import comparison, many_ratios, ratio
 from jaxmle.inference.simulation import Simulate
 from jaxmle.model.binding import FREQUENCIES, Model, Signature, mapping, with_factors
 from jaxmle.model.data import column_names
-from jaxmle.model.groups import common_keys
+from jaxmle.model.groups import common_keys, keys_for
 from jaxmle.model.hierarchy import maximised_effects
-from jaxmle.result import Fit, PerRow, solved, tested
+from jaxmle.result import Fit, PerRow
 from jaxmle.warning import warn
 
 if TYPE_CHECKING:
@@ -101,7 +102,8 @@ def fit(
     data = with_factors(data, weights, frequencies, clusters)
     source = _source(settings, data, start, fixed, bounds)
     _warn_of_effects(source, scaled=False)
-    result = tested(solved(source))
+    record, solved_source = solved(source)
+    result = Fit(tested(record, solved_source), solved_source)
     if result.ok is False:
         _warn_of_effects(source, scaled=True)
     return result
@@ -162,7 +164,8 @@ def fit_batch(
     groups = common_keys(data, start, fixed)
     names = read_names(shared, "shared", list(mapping(start, "start")))
     if not names:
-        return solved(_source(settings, data, start, fixed, bounds), groups=groups)
+        record, source = solved(_source(settings, data, start, fixed, bounds))
+        return Fit(record, source, keys_for(record.shape, groups))
     own = [parts_of(names, given) for given in (start, fixed, bounds)]
     check_settings(settings, own)
     record, problem = solve_shared(_source(settings, data, start, fixed, bounds), names, *own)
@@ -319,7 +322,7 @@ def _with_same_nodes(fits: list[Fit]) -> list[Fit]:
     return [
         one
         if one._record.nodes == nodes
-        else solved(with_nodes(problem, one._record.x, nodes), True)
+        else Fit(*solved(with_nodes(problem, one._record.x, nodes), warm=True))
         for one, problem in zip(fits, problems, strict=True)
     ]
 

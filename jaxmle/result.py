@@ -17,11 +17,10 @@ from jaxmle import storage
 from jaxmle.display import summary
 from jaxmle.display.messages import message
 from jaxmle.engine import attach, precision
-from jaxmle.engine.latent_solve import solve_latent
 from jaxmle.engine.problem import Problem
 from jaxmle.engine.ragged import Ragged, merged, update_source
 from jaxmle.engine.record import Record
-from jaxmle.engine.solve import solve, where_not_differentiable
+from jaxmle.estimation import solved, warn_of_failure
 from jaxmle.inference import derived, goodness, interval, limit, panels
 from jaxmle.inference.bootstrap import resampled_problems
 from jaxmle.inference.contour import LEVELS, Contour, find_contour, levels_for
@@ -35,12 +34,11 @@ from jaxmle.inference.small_sample import first_order_bias
 from jaxmle.inference.study import Study, solve_all
 from jaxmle.model.binding import Model, with_factors
 from jaxmle.model.data import Each
-from jaxmle.model.groups import as_arrays, common_keys
+from jaxmle.model.groups import as_arrays, common_keys, keys_for
 from jaxmle.model.lazy import Unreadable
 from jaxmle.reporting import frame, notes, report, summarise
 from jaxmle.solver.arrays import Numeric
-from jaxmle.solver.status import Cause, Status
-from jaxmle.warning import warn
+from jaxmle.solver.status import Status
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -373,8 +371,9 @@ class Fit(summary.Printable):
             ('C',)
         """
         source = update_source(self._attached("refit"), self._record, data, start, fixed)
-        groups = common_keys(data)
-        return solved(source, start is None, self._groups if groups is None else groups)
+        record, source = solved(source, warm=start is None)
+        groups = self._groups if (keys := common_keys(data)) is None else keys
+        return Fit(record, source, keys_for(record.shape, groups))
 
     def restart(self, n: int, seed: int = 0) -> "Fit":
         """Look for a higher maximum from dispersed starts, for one fit or for each of a batch.
@@ -398,7 +397,9 @@ class Fit(summary.Printable):
             197
         """
         source = self._attached("restart")
-        return _warned(Fit(restarted(source, self._record, n, seed), source, self._groups))
+        record = restarted(source, self._record, n, seed)
+        warn_of_failure(record)
+        return Fit(record, source, self._groups)
 
     def bias_corrected(self) -> "Fit":
         """Take the first-order bias (Cox and Snell) off the estimates.
@@ -983,45 +984,6 @@ class Fit(summary.Printable):
         factors = source.factors() if isinstance(source, Problem) else self._record.factors
         keys = {} if self._groups is None else as_arrays(self._groups)
         return dataclasses.replace(self._record, notes=self._notes, factors=factors, **keys)
-
-
-def solved(source: Problem | Ragged, warm: bool = False, groups: "Index | None" = None) -> Fit:
-    """The fit or the batch of a problem. A single fit warns unless it is `ok`."""
-    if isinstance(source, Problem) and source.settings.latent:
-        problem, solution, note, is_alarming = solve_latent(source, warm)
-        if is_alarming:
-            warn(note)
-        record = dataclasses.replace(Record.of(problem, solution), notes=(note,))
-        return _warned(Fit(record, problem))
-    record = merged(source, lambda _, problem: Record.of(problem, solve(problem, warm)))
-    fit = Fit(
-        record, source, groups if groups is not None and record.shape == groups.shape else None
-    )
-    if source.settings.batch or fit.ok is not False or fit._record.is_traced:
-        return fit
-    solution = fit._record.solution
-    if isinstance(source, Problem) and solution.cause == Cause.DERIVATIVE:
-        notes = (where_not_differentiable(source, solution.x),)
-        fit = Fit(dataclasses.replace(fit._record, notes=notes), source)
-    return _warned(fit)
-
-
-def tested(fit: Fit) -> Fit:
-    """A single fit with the test of its goodness, wherever that is cheap."""
-    if fit.ok is not True or not isinstance(fit._source, Problem) or precision.under_transform():
-        return fit
-    if fit._record.latent:
-        return fit
-    note, is_alarming = goodness.quick_look(fit._source, fit._record.solution)
-    if is_alarming:
-        warn(note)
-    return Fit(dataclasses.replace(fit._record, notes=(note,)), fit._source)
-
-
-def _warned(fit: Fit) -> Fit:
-    if fit.ok is False and not fit._record.is_traced:
-        warn(f"{fit.status}: {fit.message}")
-    return fit
 
 
 def _unpickled(saved: bytes, structures: tuple[tuple[str, PyTreeDef], ...]) -> Fit:

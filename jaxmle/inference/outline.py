@@ -21,6 +21,7 @@ FINE_SIZE = 150  # points along each side after interpolation
 TOLERANCE, CHECKED_POINTS = 0.01, 64
 # If it misses by more, a gap is halved while the ridge bends there by this share of the width.
 MOST_BEND, MOST_HALVINGS, MOST_COLUMNS = 0.01, 16, 1000
+NOTABLE_MISS = 0.05  # a larger share that is left after that gets a warning
 
 
 class Mesh(NamedTuple):
@@ -115,18 +116,20 @@ def mesh(
 ) -> tuple[Mesh, list[str]]:
     """A fine mesh to trace lines on, and sentences that say where those fall short."""
     drop, (rows, count) = -min(levels), COARSE_FITTED_SIZE if is_coarse else FITTED_SIZE
-    ridge, sections = _Ridge(profiler, indices, y, held, drop), np.zeros((4, 0))
-    if not _resolves(found.delta_w > max(levels)):
-        sections = ridge.sections(_spaced(x[0], profiler.top.x[0, indices[0]], x[-1], count))
+    rectangle = np.stack(np.meshgrid(x, y, copy=False), axis=-1)
+    if _resolves(found.delta_w > max(levels)):
+        return _interpolated(rectangle, found, drop)
+    ridge = _Ridge(profiler, indices, y, held, drop)
+    sections = ridge.sections(_spaced(x[0], profiler.top.x[0, indices[0]], x[-1], count))
     if np.isfinite(sections[2]).sum() < count // 2:
-        return _interpolated(np.stack(np.meshgrid(x, y, copy=False), axis=-1), found, drop)
+        return _interpolated(rectangle, found, drop)
 
     fine, notes = _interpolated(*ridge.mesh(sections, rows), drop)
     if ridge.miss(fine) <= TOLERANCE * drop:
         return fine, notes
     # Columns that are unevenly spaced do not suit a cubic.
     fine, notes = _interpolated(*ridge.mesh(ridge.subdivided(sections), rows), drop, axes=[0])
-    if (miss := ridge.miss(fine)) > 5 * TOLERANCE * drop:
+    if (miss := ridge.miss(fine)) > NOTABLE_MISS * drop:
         notes.append(f"The region is so thin and bent that its line is off by {miss:.2g} in ΔW.")
     return fine, notes
 

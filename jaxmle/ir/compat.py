@@ -39,7 +39,6 @@ _LIBRARY = re.compile(
     re.escape(os.path.dirname(jax.__file__)) + r".*[/\\](lax|nn|numpy|ops|scipy)[/\\]|"
     + re.escape(_OURS)
 )  # fmt: skip
-_WITH_DEFJVPS = "log1mexp", "poch", "relu", "relu6"
 
 
 def without(passes: tuple[str, ...]) -> dict[str, object]:
@@ -56,23 +55,9 @@ def library_rule(params: Params) -> str | None:
     """The name and place of a `custom_jvp` rule, if it is JAX's or ours, and so cannot change."""
     if (rule := _library_source(params.get("jvp_jaxpr_fun"))) or "call_jaxpr" not in params:
         return rule
-    # `defjvps` hides where a rule is. No user can give another to a private function of JAX's,
-    # and one that is given to a public function has JAX's own inside it.
-    body = params["call_jaxpr"].jaxpr
-    source = _library_source(body) or ""
-    is_private = source.startswith("_") and "special.py" in source
-    is_public = source.partition(" at ")[0] in _WITH_DEFJVPS and not _holds_rule(body, source)
-    return source if is_private or is_public else None
-
-
-def _holds_rule(body: core.Jaxpr, source: str) -> bool:
-    """Whether it calls the function from this source, with a `custom_jvp`, at any depth."""
-    return any(
-        (eqn.primitive.name == CUSTOM_JVP and _library_source(inner) == source)
-        or _holds_rule(inner, source)
-        for eqn in body.eqns
-        for inner in core.jaxprs_in_params(eqn.params)
-    )
+    # `defjvps` hides where a rule is. No user can give another to a private function of JAX's.
+    source = _library_source(params["call_jaxpr"].jaxpr) or ""
+    return source if source.startswith("_") and "special.py" in source else None
 
 
 def is_our_rule(params: Params) -> bool:

@@ -69,6 +69,11 @@ def common_keys(*arguments: object) -> "Index | None":
     return keys[0] if keys else None
 
 
+def keys_for(shape: tuple[int, ...], keys: "Index | None") -> "Index | None":
+    """The keys of a groupby label a batch only if there is one for each fit."""
+    return keys if keys is not None and keys.shape == shape else None
+
+
 def as_arrays(keys: "Index") -> dict[str, Any]:
     """The `keys` and `key_names` of a record. A file holds no objects, so those become text."""
     levels = (np.asarray(keys.get_level_values(i)) for i in range(keys.nlevels))

@@ -70,8 +70,7 @@ class Objective:
         """
         if not (self.plan.jets if basis is None else self.plan.jets_along_basis):
             expanded = functools.partial(self._expanded, x, basis, exact)
-            model = self.total(lambda part, block: expanded(_in_columns(part), block))
-            return model._replace(value=self._checked(model.value))
+            return self._checked_model(self.total(lambda p, block: expanded(_in_columns(p), block)))
         if self.plan.row_inputs:
             return self._by_predictors(x, exact)
         plan, known, seeds, models = self.plan, self._known(x), self._seeds(x.dtype, basis), []
@@ -92,13 +91,14 @@ class Objective:
                 known[stage.variable], seeds[stage.variable] = model.value, _as_jet(model, reached)
         if len(models) > 1 and SHARE in self.prepared:
             model = jax.tree.map(lambda *each: jnp.stack(each)[self.prepared[SHARE][-1]], *models)
-        return model._replace(value=self._checked(model.value))
+        return self._checked_model(model)
 
     def expand_along(
         self, x: Array, basis: Array, exact: Array | bool = True, chosen: Choice = _every
     ) -> QuadraticModel:
         """`value_grad_hessian` of z -> W(x + basis @ z) at z = 0, for the chosen terms."""
-        return self._by_transforms(x, basis, exact, chosen)
+        expanded = functools.partial(self._expanded, x, basis, exact)
+        return self._checked_model(self.total(expanded, chosen))
 
     def along_pair(self, x: Array, u: Array, v: Array, exact: Array | bool) -> Array:
         """`derivatives.along_pair` of W. The model must allow forward mode."""
@@ -116,14 +116,7 @@ class Objective:
                 models.append(sum_predictors(self.plan, part, inputs, shared, x, exact))
             else:
                 models.append(self._summed(part, functools.partial(self._expanded, x, None, exact)))
-        model = functools.reduce(add_trees, models)
-        return model._replace(value=self._checked(model.value))
-
-    def _by_transforms(
-        self, x: Array, basis: Array | None, exact: Array | bool, chosen: Choice
-    ) -> QuadraticModel:
-        model = self.total(functools.partial(self._expanded, x, basis, exact), chosen)
-        return model._replace(value=self._checked(model.value))
+        return self._checked_model(functools.reduce(add_trees, models))
 
     def _expanded(
         self, x: Array, basis: Array | None, exact: Array | bool, part: Part[Term], block: Values
@@ -166,6 +159,9 @@ class Objective:
     def _checked(self, value: Array) -> Array:
         invalid = self.prepared.get(INVALID)
         return value if invalid is None else value + invalid
+
+    def _checked_model(self, model: QuadraticModel) -> QuadraticModel:
+        return model._replace(value=self._checked(model.value))
 
     def _summands(
         self, part: Part[Term], block: Values, x: Array, exact: Array | bool = True

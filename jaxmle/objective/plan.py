@@ -56,7 +56,7 @@ class Plan:
         self.program = rewrites.undone(program) if level == "as written" else program
         self.parts, stored = [Part(list(terms), {})], set[int]()
         self.jets, self.on_cpu, inner, last = False, on_cpu, {}, self.parts
-        # For each part, if the rows are differentiated by their inputs and not by the parameters.
+        # `row_inputs` is empty unless rows are differentiated by their linear predictors.
         summation, self.row_inputs = _summation(likelihood, level, on_cpu)
         if summation:
             self.program, self.parts, stored = summation.program, summation.parts, summation.stored

@@ -39,8 +39,7 @@ def test_rules():
     assert compat.library_rule(only_equation(log_sigmoid)[1])
     assert compat.library_rule(only_equation(lambda x: jax.scipy.special.xlogy(x, x))[1])
     assert compat.library_rule(only_equation(jax.scipy.special.dawsn, jnp.ones(2))[1])
-    assert compat.library_rule(only_equation(jax.nn.relu)[1])
-    for function in jax.scipy.special.dawsn, jax.nn.relu, jax.jit(jax.nn.relu):
+    for function in jax.scipy.special.dawsn, jax.nn.relu, jax.nn.relu.fun:
         borrowed = jax.custom_jvp(function)
         borrowed.defjvps(lambda tangent, *_: tangent)
         assert compat.library_rule(only_equation(borrowed, jnp.ones(2))[1]) is None

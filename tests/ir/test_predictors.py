@@ -126,6 +126,7 @@ def test_a_regression_whose_unused_rows_are_nan():
         return jnp.where(jnp.isnan(design[:, 0]), 0, norm.logpdf(y, design @ b))
 
     fit = jm.fit(model, {"design": design, "y": Y}, {"b": np.zeros(14)})
+    assert any(fit._source.executables.fastest.row_inputs)
     assert_allclose(fit.values["b"], np.linalg.lstsq(DESIGN[used], Y[used])[0], atol=1e-10)
     assert_allclose(fit.covariance, np.linalg.inv(DESIGN[used].T @ DESIGN[used]), atol=1e-12)
 
