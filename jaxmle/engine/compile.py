@@ -38,6 +38,7 @@ CACHED_PROGRAMS = 64  # of one such choice
 
 # Seconds on one core, to within a factor of three.
 STEP_SECONDS, LANE_SECONDS = 5e-4, 2e-7  # the solver on NumPy: a step, and an element of a Hessian
+CALL_SECONDS = 1e-4  # a call of a compiled program, beside its work
 PLAIN_SECONDS, JETS_SECONDS = 2e-9, 3e-11  # one element of one derivative
 HOT_SECONDS = 0.3  # a model that has spent this long on the host is likely to spend much more
 FUSE_SECONDS = 1.0  # a call that will take this long on the host pays for the compilation itself
@@ -216,7 +217,10 @@ class Executables:
             is_rare = width == 1 and is_general and not (self.is_heavy and plan.jets)
             if kernel is kernels.along_pair or is_rare:
                 options = self._for_few_calls()
-            passes = compat.SEPARATE_KERNELS if kernel is kernels.ascend_blocks else ()
+            passes: tuple[str, ...] = ()
+            if kernel is kernels.ascend_blocks:
+                has_wide_blocks = width > kernels.FEWEST_BLOCKS
+                passes = compat.ONE_THREAD + compat.SEPARATE_KERNELS * has_wide_blocks
             if plan.jets and (width > 1 or not is_general):
                 passes += compat.OWN_SUMS
             if passes:

@@ -23,7 +23,7 @@ FEW = 8  # lanes of one set of data, which run one after another and not as a bl
 GPU_WIDTHS = (2**8, 2**14)  # beside the widest; each takes a compilation of its own
 # On a CPU, a call of a lanewise program costs as much as a block or two, because XLA allocates a
 # buffer for each operation. So it gets about this many lanes, in a number of blocks within limits.
-LANES_PER_CALL, BLOCKS_PER_CALL = 2**13, (8, 32)
+LANES_PER_CALL = 2**13
 MOST_POLLS = 1000
 _give_way = getattr(os, "sched_yield", lambda: None)  # in case the fit waits for this core
 
@@ -43,7 +43,7 @@ def ascend_in_blocks(
     """
     problem, dtype, size = blocks.problem, blocks.dtype, blocks.problem.layout.size
     executables, plan = problem.executables, problem.executables.fastest
-    is_bundled = _suits_bundles(blocks, len(fits), width)
+    is_bundled = _suits_bundles(blocks, width)
     kernel = kernels.ascend_blocks if is_bundled else kernels.ascend
     per_call = _blocks_per_call(width) if is_bundled else 1
     program = executables.kernel(kernel, plan, problem.per_fit, per_call * width)
@@ -103,19 +103,21 @@ def _requests(ascents: Ascents, haste: Haste, lanes: int, dtype: np.dtype) -> np
 
 
 def _blocks_per_call(width: int) -> int:
-    fewest, most = BLOCKS_PER_CALL
+    fewest, most = kernels.FEWEST_BLOCKS, kernels.MOST_BLOCKS
     return fewest if width == 1 else min(max(LANES_PER_CALL // width, fewest), most)
 
 
-def _suits_bundles(blocks: Blocks, count: int, width: int) -> bool:
+def _suits_bundles(blocks: Blocks, width: int) -> bool:
     """Whether a call would cost about as much as its block, and so should get several."""
     problem, executables = blocks.problem, blocks.problem.executables
     if not blocks.on_cpu or blocks.devices:
         return False
     if width > 1:
         return kernels.takes_lanewise_steps(problem.layout.size, width)
-    is_quick = executables.seconds(executables.fastest.jets) < policy.STEP_SECONDS
-    return is_quick and not problem.likelihood.recurs and (problem.fits is not None or count > FEW)
+    jets = executables.fastest.jets
+    is_quick = executables.seconds(jets) < policy.STEP_SECONDS and not problem.likelihood.recurs
+    # Where a lane is a block anyway, one program serves any number of them.
+    return is_quick and (problem.fits is not None or executables.width(blocks.dtype, jets) == 1)
 
 
 def width_for(blocks: Blocks, count: int, widest: int) -> int:

@@ -35,6 +35,9 @@ FEW_VALUES = 256  # lanes of a block that needs no derivatives, unless there are
 # those are very few, the model is so slow that fusing gains nothing.
 FUSED_SECONDS, FEWEST_FUSED_STEPS = 1.0, 32
 THREAD_SECONDS = 1e-3  # less work than this is not worth waking a thread for
+# A step of lanes that take less runs them one at a time. For a single fit that covers a profile,
+# which is seldom repeated.
+LITTLE_SECONDS, LITTLE_BATCH_SECONDS = 0.02, 0.002
 EXAMINING = kernels.expand_along, kernels.grouped_values  # what a doubtful fit of a batch calls
 _CHECKED: Values = {INVALID: None}  # leaves the check of the data out of a program
 
@@ -90,7 +93,7 @@ class HostExecutor(Executor):
         """Each thread sums its share of the rows, in one stage after another."""
         threads = CORES if self.thinning == 1 else 1
         sums = np.empty((threads, kernels.lengths(kernels.expand, self.size)[1]), self.dtype)
-        finished = np.zeros((len(plan.stages), sums.shape[1]), self.dtype)
+        finished = np.zeros_like(known[FINISHED])
 
         def work(stage: int, some: slice) -> None:
             share = np.array([some.start, threads, self.thinning, stage], np.int32)
@@ -187,7 +190,8 @@ class HostExecutor(Executor):
     def _is_little(self, count: int) -> bool:
         """Whether so many lanes can run one at a time, which needs no program for blocks."""
         seconds = count * (self.executables.seconds(jets=False) + policy.STEP_SECONDS / 20)
-        return not self.narrow and (count <= FEW or seconds < 4 * policy.STEP_SECONDS)
+        most = LITTLE_SECONDS if self.problem.fits is None else LITTLE_BATCH_SECONDS
+        return not self.narrow and (count <= FEW or seconds < most)
 
     def _ascents(self, fits: np.ndarray, ascents: Ascents) -> np.ndarray:
         """Choose how to run them, and verify a rewritten program when it is first used."""
@@ -215,7 +219,10 @@ class HostExecutor(Executor):
         return self.seconds_before.get(width, 0) > policy.HOT_SECONDS or spent > policy.FUSE_SECONDS
 
     def _host_seconds(self, evaluations: float, steps: float) -> float:
-        per_lane = self.executables.seconds(jets=False) + policy.LANE_SECONDS * self.size**2
+        """What fusing would save. A heavy model has its fastest program on the host as well."""
+        is_rewritten = self.executables.is_heavy and self.problem.fits is None and self.blocks.on_cpu
+        per_lane = policy.CALL_SECONDS if is_rewritten else self.executables.seconds(jets=False)
+        per_lane += policy.LANE_SECONDS * self.size**2
         return evaluations * per_lane + steps * policy.STEP_SECONDS
 
     def _verified(self, fits: np.ndarray, ascents: Ascents, width: int) -> np.ndarray:
@@ -248,7 +255,7 @@ class HostExecutor(Executor):
 
     def _with_fastest(self, fits: np.ndarray, ascents: Ascents, width: int) -> np.ndarray:
         thinning = large_fit.thinning_of(self.executables.fastest)
-        if thinning == 1 or self.problem.fits is not None or len(fits) > 1:
+        if thinning == 1 or self.problem.fits is not None:
             return self._fused_or_on_host(fits, ascents, width)
 
         def ascend(ascents: Ascents, thinning: int) -> np.ndarray:
@@ -257,6 +264,8 @@ class HostExecutor(Executor):
             is_slow = thinning == 1 and CORES > 1 and seconds > policy.STEP_SECONDS
             return self._fused_or_on_host(fits, ascents, 0 if is_slow else width)
 
+        if len(fits) > 1:
+            return ascend(ascents, 1)
         return large_fit.by_way_of_sample(ascend, ascents, thinning)
 
     def _fused_or_on_host(self, fits: np.ndarray, ascents: Ascents, width: int) -> np.ndarray:
@@ -353,7 +362,9 @@ class HostExecutor(Executor):
         if (key := (plan, self.thinning)) not in self.known:
             arrays = dict(zip(plan.program.inputs, self.blocks.shared, strict=True))
             rows = large_fit.rows_for_blocks(plan, arrays | self._kept(plan), self.thinning)
-            whole = {SHARE: np.array([0, 1, self.thinning, -1], np.int32)}
+            sums = len(plan.stages), kernels.lengths(kernels.expand, self.size)[1]
+            share = np.array([0, 1, self.thinning, -1], np.int32)
+            whole = {SHARE: share, FINISHED: np.zeros(sums, self.dtype)}
             self.known[key] = self._kept(plan) | rows | whole
         return self.known[key]
 

@@ -35,6 +35,7 @@ DEFERRABLE = 32  # one lane in so many may be left for later if it holds up a st
 # LLVM does not vectorise a loop over more than 250 arrays, and soon after that XLA takes minutes
 # to compile it. A lanewise step with more parameters would have that many.
 MOST_LANEWISE_PARAMETERS = 8
+FEWEST_BLOCKS, MOST_BLOCKS = 8, 32  # in a call of `ascend_blocks`
 FEWEST_LANEWISE_LANES = 48  # of a block, to repay the many small operations of such a step
 
 

@@ -26,9 +26,11 @@ QUICK_COMPILATION: dict[str, object] = {
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
 }
 
-# XLA would join the kernels of a short loop into one, which it does not vectorise, and would
-# split large ones among threads, when every core already has a block of its own.
-SEPARATE_KERNELS: tuple[str, ...] = ("small-while-loop-hoisting", "cpu-parallel-task-assigner")
+# XLA would join the kernels of a short loop into one, which it does not vectorise across lanes.
+SEPARATE_KERNELS = ("small-while-loop-hoisting",)
+
+# XLA would split large kernels among threads, when every core already has a block of its own.
+ONE_THREAD = ("cpu-parallel-task-assigner",)
 
 # XLA would hand short sums to a library that wakes its threads for each, which takes far longer.
 OWN_SUMS = ("dot-library-rewriter",)

@@ -83,7 +83,7 @@ class Objective:
             )
             models.append(model := functools.reduce(add_trees, sums))
             if stage.variable is not None:
-                if FINISHED in self.prepared:
+                if SHARE in self.prepared:
                     model = add_trees(
                         model, take(as_model(self.prepared[FINISHED], len(x)), number)
                     )
