@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxmle.display import summary
+from jaxmle.display.messages import message
 from jaxmle.display.report import Report
 from jaxmle.engine import precision
 from jaxmle.engine.problem import Problem
@@ -30,11 +31,7 @@ DIFFERENCED = (
 
 def report(record: Record) -> Report:
     """One fit as plain numbers."""
-    if record.is_traced:
-        raise TypeError(
-            "A fit has no message under jit, vmap or grad. Return the Fit, and read it outside."
-        )
-    record, notes = jax.tree.map(np.asarray, record), record.notes
+    record = _concrete(record)
     solution, layout = record.solution, record.layout
     lower, upper = pack_bounds(record.bounds, layout, solution.x.dtype)
     fixed = {}
@@ -62,9 +59,27 @@ def report(record: Record) -> Report:
         fixed={name: np.asarray(value) for name, value in fixed.items()},
         information=record.information,
         units="" if record.units is None else f"{float(record.units):,.0f} {record.unit_name}",
-        notes=notes,
+        notes=record.notes,
         bias_removed=record.bias is not None,
     )
+
+
+def messages(record: Record) -> np.ndarray:
+    """Of each fit of a batch. Those that converged in as many steps share theirs."""
+    record = _concrete(record)
+    status, steps = record.solution.status.ravel(), record.solution.steps.ravel()
+    kinds = np.where(status == Status.CONVERGED, -1 - steps, np.arange(len(steps)))
+    _, firsts, places = np.unique(kinds, return_index=True, return_inverse=True)
+    texts = [message(report(record.take(np.unravel_index(i, record.shape)))) for i in firsts]
+    return np.array(texts, object)[places].reshape(record.shape)
+
+
+def _concrete(record: Record) -> Record:
+    if record.is_traced:
+        raise TypeError(
+            "A fit has no message under jit, vmap or grad. Return the Fit, and read it outside."
+        )
+    return jax.tree.map(np.asarray, record)
 
 
 def notes(record: Record, source: Problem | Ragged | None) -> tuple[str, ...]:

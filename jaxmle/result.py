@@ -36,7 +36,7 @@ from jaxmle.model.binding import Model, with_factors
 from jaxmle.model.data import Each
 from jaxmle.model.groups import as_arrays, common_keys, keys_for
 from jaxmle.model.lazy import Unreadable
-from jaxmle.reporting import frame, notes, report, summarise
+from jaxmle.reporting import frame, messages, notes, report, summarise
 from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.status import Status
 
@@ -282,10 +282,7 @@ class Fit(summary.Printable):
             'Converged to a maximum in ... steps.'
         """
         if self._record.shape:
-            messages = [
-                message(report(self._record.take(i))) for i in np.ndindex(self._record.shape)
-            ]
-            return np.array(messages, object).reshape(self._record.shape)
+            return messages(self._record)
         return message(report(self._record))
 
     def to_frame(self) -> "DataFrame":

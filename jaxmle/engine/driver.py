@@ -35,7 +35,6 @@ def default_options(problem: Problem, warm: bool = False) -> SolverOptions:
         max_steps=steps if settings.max_steps is None else settings.max_steps,
         accuracy=tolerances.FLOAT32_ACCURACY if settings.dtype.itemsize == 4 else accuracy,
         exact_steps=float(warm),
-        is_costly=problem.likelihood.largest >= HEAVY_ELEMENTS,
     )
 
 
@@ -109,6 +108,7 @@ def _examined(
         return outcome
     doubtful = np.flatnonzero(is_doubtful(end, options))
     lanes = Lanes(executor.for_examination(), fits, x0, bounds)
+    options = options._replace(is_costly=executor.likelihood.largest >= HEAVY_ELEMENTS)
     count = max(EXAMINED_ELEMENTS // x0.shape[1] ** 2, 1)
     for some in (doubtful[i : i + count] for i in range(0, len(doubtful), count)):
         solution, basis = maximise(lanes.take(some), end.take(some), options)

@@ -61,6 +61,11 @@ class Executor(abc.ABC):
         flat = points.reshape(-1, self.size)
         return self.values(fits.repeat(points.shape[1]), flat).reshape(points.shape[:2])
 
+    def expand(self, fits: np.ndarray, x: np.ndarray) -> QuadraticModel:
+        """The exact expansion at each row of `x`."""
+        eye = np.eye(self.size, dtype=self.dtype)[None]
+        return self.expand_along(fits, x, _repeated(eye, len(x)))
+
     def expand_along(self, fits: np.ndarray, x: np.ndarray, basis: np.ndarray) -> QuadraticModel:
         return self._expand(fits, x, np.ones(len(x), bool), basis)
 

@@ -160,6 +160,17 @@ class HostExecutor(Executor):
         found = self._normalised(kernels.grouped_values, fits.repeat(groups), rows)
         return found.reshape(len(fits), -1)[:, :count]
 
+    def expand(self, fits: np.ndarray, x: np.ndarray) -> QuadraticModel:
+        is_many = self.problem.fits and self._is_hot(self._fused_width(len(x)), len(x))
+        if self._is_large or is_many:
+            return self._expand(fits, x, np.ones(len(x), bool), None)
+        return super().expand(fits, x)
+
+    @property
+    def _is_large(self) -> bool:
+        """Whether it is one set of data, whose steps on the host use the fastest program."""
+        return self.executables.is_heavy and self.problem.fits is None and self.blocks.on_cpu
+
     def _expand(
         self, fits: np.ndarray, x: np.ndarray, exact: np.ndarray, basis: np.ndarray | None
     ) -> QuadraticModel:
@@ -219,9 +230,8 @@ class HostExecutor(Executor):
         return self.seconds_before.get(width, 0) > policy.HOT_SECONDS or spent > policy.FUSE_SECONDS
 
     def _host_seconds(self, evaluations: float, steps: float) -> float:
-        """What fusing would save. A heavy model has its fastest program on the host as well."""
-        is_rewritten = self.executables.is_heavy and self.problem.fits is None and self.blocks.on_cpu
-        per_lane = policy.CALL_SECONDS if is_rewritten else self.executables.seconds(jets=False)
+        """What fusing would save."""
+        per_lane = policy.CALL_SECONDS if self._is_large else self.executables.seconds(jets=False)
         per_lane += policy.LANE_SECONDS * self.size**2
         return evaluations * per_lane + steps * policy.STEP_SECONDS
 

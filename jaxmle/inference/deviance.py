@@ -19,6 +19,10 @@ NEGLIGIBLE, MILD = 0.1, 0.25
 # Beyond that, the sum must be made of many small parts. Its variance then exceeds that of a few
 # bins with a second count, each of which adds 7.7, and its skewness is moderate.
 LEAST_VARIANCE, MOST_SKEWNESS = 25.0, 0.8
+# A sum with this variance is nearly normal. A fitted parameter or a fixed total moves its mean by
+# about 1, or with very low counts by several times that.
+NORMAL_VARIANCE, MOST_SHIFT = 1e4, 10
+MOST_UNPOOLED = 2**15  # cells
 # The table holds these logarithms of the mean, and counts far into the tail of the largest.
 _LOWEST, _HIGHEST, _SPACING, _COUNTS = -24.0, 4.0, 0.04, 120
 # With e a cell's deviance less its mean, and z its Pearson residual, the table has the mean, and
@@ -55,14 +59,45 @@ def departure(cells: Cells) -> np.ndarray:
     """How far the mean and the variance of the cells are from those of χ², in all."""
     if cells.expected is None:
         return np.zeros(len(cells.misfit))
-    mean, variance = moments(cells.expected, 2)
+    cells = _pooled(cells)
+    mean, variance = _moments_of(cells, 2)
     return cells.total(np.abs(mean - 1) + np.abs(variance - 2) / 4)
 
 
 def before_fitting(terms: list[Cells]) -> Cumulants:
     """Of the sum over some terms at the true parameters, which a fit can only lower."""
-    sums = ([own.total(row) for row in _moments_of(own)[[0, 1, 3]]] for own in terms)
+    sums = (
+        [own.total(row) for row in _moments_of(own, 4)[[0, 1, 3]]] for own in map(_pooled, terms)
+    )
     return Cumulants(*np.sum(list(sums), axis=0))
+
+
+@np.errstate(all="ignore")
+def most_pull(terms: list[Cells], statistic: np.ndarray, dof: np.ndarray) -> np.ndarray:
+    """A bound on the distance of a sum from its mean given the fitted parameters, in its σ.
+
+    It needs no derivatives. A fit can take no more from a cell's variance than the part that is
+    linear in its residual, by Bessel's inequality.
+    """
+    mean, variance, cells = np.zeros((3, len(statistic)))
+    for own in map(_pooled, terms):
+        first, second, linear = _moments_of(own, 3)
+        mean += own.total(first)
+        variance += own.total(second - linear**2)
+        cells += own.total(1.0)
+    pull = (abs(statistic - mean) + MOST_SHIFT * (cells - dof)) / np.sqrt(variance)
+    return np.where(variance > NORMAL_VARIANCE, pull, np.inf)
+
+
+def have_few_trials(terms: list[Cells]) -> np.ndarray:
+    """Whether fixed totals are so small that `are_enough` is false, whatever the leverages."""
+    error, cells = np.zeros((2, len(terms[0].misfit)))
+    for own in terms:
+        cells += flat(own.times).sum(axis=1)
+        if own.has_fixed_totals and own.expected is not None:
+            totals = np.maximum(np.einsum("fgc->fg", own.expected), 1)
+            error += np.sum(own.times[..., 0] / totals, axis=1)
+    return error > np.sqrt(cells)
 
 
 class Conditional:
@@ -152,11 +187,22 @@ def moments(expected: Numeric, count: int) -> Numeric:
     )
 
 
-def _moments_of(cells: Cells) -> np.ndarray:
+def _pooled(cells: Cells) -> Cells:
+    """For sums of moments, very many counts of one fit can be grouped by their expectation."""
+    if cells.expected is None or len(cells.expected) > 1 or cells.expected.size <= MOST_UNPOOLED:
+        return cells
+    expected = np.fmin(np.fmax(cells.expected.ravel(), np.exp(_LOWEST)), np.exp(-_LOWEST))
+    groups, times = ((np.log(expected) - _LOWEST) / _SPACING).astype(int), cells.times.ravel()
+    sizes = np.bincount(groups, times)[None]
+    means = np.bincount(groups, times * expected) / np.where(sizes > 0, sizes, 1)
+    return Cells(0 * means, means, 0 * means, sizes)
+
+
+def _moments_of(cells: Cells, count: int = len(_LIMITS)) -> np.ndarray:
     if cells.expected is not None:
-        return moments(cells.expected, len(_LIMITS))
-    limits = _LIMITS.reshape(-1, *[1] * cells.misfit.ndim)
-    return np.broadcast_to(limits, (len(_LIMITS), *cells.misfit.shape))
+        return moments(cells.expected, count)
+    limits = _LIMITS[:count].reshape(-1, *[1] * cells.misfit.ndim)
+    return np.broadcast_to(limits, (count, *cells.misfit.shape))
 
 
 @functools.cache

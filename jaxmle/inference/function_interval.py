@@ -228,11 +228,7 @@ def _with_tie(points: np.ndarray, level: Numeric, stiffness: Numeric) -> np.ndar
 
 def _linearised(profiler: Profiler, fits: np.ndarray, points: np.ndarray) -> _Local:
     """With t = 0 and k = 1, the derivatives of the tie in t are the function and its slopes."""
-    count, size = points.shape
-    eye = np.broadcast_to(np.eye(size, dtype=points.dtype), (count, size, size))
-    tied, untied = (
-        profiler.executor.expand_along(fits, _with_tie(points, 0, k), eye) for k in (1, 0)
-    )
+    tied, untied = (profiler.executor.expand(fits, _with_tie(points, 0, k)) for k in (1, 0))
     unit = tied.curvature[:, LEVEL, LEVEL]  # 1, unless weights have rescaled W
     value = tied.score[:, LEVEL] / unit
     slopes = np.nan_to_num(-tied.curvature[:, LEVEL, :LEVEL] / unit[:, None])

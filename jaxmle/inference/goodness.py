@@ -27,6 +27,9 @@ TOO_LARGE, TOO_SMALL = 1e-3, 1e-4
 SUSPECT = 1e-6  # a rough p at which a plain fit pays for toys, to get a calibrated one
 NOISELESS = 1e-6  # residuals below this fraction of the signal are those of data without noise
 MOST_CHEAP = 2 * 10**7  # elements, for a check that nobody asked for
+# With more elements, the derivatives that p needs cost several times the fit. A plain fit then
+# skips them if its misfit is surely within so many σ, which is too few for either warning.
+MOST_INSTANT, HARMLESS_PULL = 10**5, 3.0
 MOST_ELEMENTS = 2**27  # cells times parameters of one fit; a larger one is tested by toys
 CHUNK_ELEMENTS = 2**15  # cells of the fits that are worked on together, to stay in the cache
 MOST_SIMULATED = 100_000  # fits of a batch that need toys
@@ -89,7 +92,7 @@ class Goodness(summary.Printable):
             for term, (statistic, dof, pvalue, name) in self.terms.items()
         ]
         table = [["term", "statistic", "dof", "p"], *rows] if len(rows) > 1 else []
-        sentence = _sentence(self.statistic, self.dof, self.pvalue, self.method)
+        sentence = _sentence(self.statistic, self.dof, f"= {self.pvalue:.3g}", self.method)
         return summary.Summary(sentence, "", [], table)
 
 
@@ -163,13 +166,19 @@ def quick_look(problem: Problem, solution: Solution) -> tuple[str, bool]:
         return "", False
     top = solution.as_batch()
     cells = residuals.cells_at(problem, top.x)
-    tests = _by_sums(problem, top, cells, apart=False, most_elements=MOST_CHEAP)
+    tests = _by_sums(problem, top, cells, apart=False, most_elements=MOST_INSTANT)
+    is_put_off = _lacks_pvalue(tests)[0, 0] and _elements(top, cells) > MOST_INSTANT
+    if is_put_off and not deviance.have_few_trials(cells)[0]:
+        if deviance.most_pull(cells, tests.statistic[:, 0], tests.dof[:, 0])[0] < HARMLESS_PULL:
+            line = _sentence(tests.statistic[0, 0], tests.dof[0, 0], f"> {TOO_LARGE}", "a bound")
+            return f"{line}. For p itself, call goodness_of_fit().", False
+        tests = _by_sums(problem, top, cells, apart=False, most_elements=MOST_CHEAP)
     if _lacks_pvalue(tests)[0, 0] and _is_suspect(structure, cells, tests.statistic[0, 0]):
         _add_simulation(tests, np.zeros(1, int), problem, top, None, 0)
     statistic, dof, pvalue = (table[0, 0] for table in tests[:3])
     if np.isnan(pvalue):
         return "", False
-    line = _sentence(statistic, dof, pvalue, tests.method[0]) + "."
+    line = _sentence(statistic, dof, f"= {pvalue:.3g}", tests.method[0]) + "."
     if pvalue < TOO_LARGE:
         return f"{line} {POOR}", True
     if tests.lower_tail[0] < TOO_SMALL and not _is_noiseless(top, cells, statistic):
@@ -177,11 +186,13 @@ def quick_look(problem: Problem, solution: Solution) -> tuple[str, bool]:
     return line, False
 
 
-def _sentence(statistic: float, dof: float, pvalue: float, method: str) -> str:
-    return (
-        f"Goodness of fit: {statistic:.4g} on {dof:g} degrees of freedom, p = {pvalue:.3g} "
-        f"({method})"
-    )
+def _sentence(statistic: float, dof: float, pvalue: str, method: str) -> str:
+    return f"Goodness of fit: {statistic:.4g} on {dof:g} degrees of freedom, p {pvalue} ({method})"
+
+
+def _elements(top: Solution, cells: list[Cells]) -> int:
+    """Of the derivatives of one fit's cells by its parameters."""
+    return sum(own.misfit[0].size for own in cells) * top.x.shape[1]
 
 
 def _is_suspect(structure: Structure, cells: list[Cells], statistic: float) -> bool:
@@ -261,8 +272,7 @@ def _by_sums(
     pvalue[:, 0] = np.where(exact, deviance.chi2_tail(dof[:, 0], statistic[:, 0]), np.nan)
     lower_tail = np.where(exact, deviance.chi2_tail(dof[:, 0], statistic[:, 0], upper=False), 1)
 
-    elements = sum(own.misfit[0].size for own in cells) * top.x.shape[1]
-    if (apart or not exact.all()) and elements <= most_elements:
+    if (apart or not exact.all()) and _elements(top, cells) <= most_elements:
         given = deviance.Conditional(cells, residuals.fitted_directions(problem, top, cells))
         every = list(range(len(cells)))
         for column, chosen in enumerate([every] + [[i] for i in every if apart]):

@@ -17,6 +17,7 @@ from jaxmle.inference.root_search import interval_ends
 from jaxmle.inference.strength import BANDS, StrengthProfile
 from jaxmle.solver.arrays import Numeric
 from jaxmle.solver.solution import Solution
+from jaxmle.solver.status import Status
 from jaxmle.warning import warn
 
 if TYPE_CHECKING:
@@ -171,12 +172,19 @@ def _cls(data: StrengthProfile, asimov: StrengthProfile, values: np.ndarray) -> 
 def _expected_limits(asimov: StrengthProfile, cl: float) -> np.ndarray:
     roots = asymptotic_cls.expected_roots(cl)
     expected = interval_ends(asimov.profiler, [asimov.index] * len(BANDS), roots**2 / 2)[0, :, 1]
-    if not np.all(expected < asimov.highest):
+    if np.all(expected < asimov.highest):
+        return expected
+    top, names = asimov.profiler.top, asimov.profiler.names
+    idle = [name for name, moves in zip(names, top.direction[0], strict=True) if moves]
+    if top.status[0] == Status.NOT_IDENTIFIED and idle:
         raise ValueError(
-            f"The expected limits on {asimov.name!r} reach its upper bound, or do not exist; widen "
-            "the bound."
+            f"With no signal, the data do not determine {', '.join(idle)}, which can then hide a "
+            f"signal of any size. For a limit on {asimov.name!r}, hold or bound them."
         )
-    return expected
+    raise ValueError(
+        f"The expected limits on {asimov.name!r} reach its upper bound, or do not exist; widen "
+        "the bound."
+    )
 
 
 def _observed_limit(

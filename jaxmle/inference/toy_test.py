@@ -4,7 +4,7 @@ import zlib
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax, nn
 
 from jaxmle.distributions import Binomial, Distribution, MultivariateNormal, Normal
 from jaxmle.engine.problem import Problem
@@ -195,10 +195,13 @@ def _runs(distribution: Distribution, centre: Array, pulls: Array) -> list[Array
 
 def _anderson_darling(below: Array, above: Array, times: Array) -> Array:
     """n ∫ (empirical cdf - u)² / (u (1 - u)) du, from the logarithms of each value's tails."""
-    order = jnp.argsort((below - above).ravel())
-    below, above, times = (
-        jnp.maximum(a, -700).ravel()[order] for a in jnp.broadcast_arrays(below, above, times)
-    )
+    logits, counts = (a.ravel() for a in jnp.broadcast_arrays(below - above, times))
+    # XLA sorts one array twice as fast as two, and would work the tails out again to gather them.
+    if times.size == 1:
+        logits, times = lax.sort(logits, is_stable=False), counts
+    else:
+        logits, times = lax.sort((logits, counts), is_stable=False)
+    below, above = (jnp.maximum(nn.log_sigmoid(side), -700) for side in (logits, -logits))
     count = jnp.maximum(times.sum(), 1)
     middle = (jnp.cumsum(times) - times / 2) / count
     return -count - 2 * jnp.sum(times * (middle * below + (1 - middle) * above))
