@@ -90,7 +90,8 @@ def _of_sample(problem: Problem, sample: Sample, slopes: Rows) -> np.ndarray:
                 times.repeat(own.size // times.size) if times.size <= own.size else np.nan
             )
     repeats = np.where(repeats == 0, 1, repeats)
-    return np.array([np.sum(scores**2 / repeats), np.sum(scores**4 / repeats**3)])
+    squares = scores**2 / repeats
+    return np.array([squares.sum(), np.sum(squares**2 / repeats)])
 
 
 def _rows(objective: Objective, x: Array) -> list[Array]:

@@ -62,7 +62,7 @@ def numeric(value: Any, what: str) -> Numeric:
     if getattr(getattr(value, "dtype", None), "kind", "") not in ("m", "M"):
         value = unwrapped(value, what)
     if isinstance(value, list | tuple) and any(
-        isinstance(v, jax.core.Tracer) for v in jax.tree.leaves(value)
+        issubclass(kind, jax.core.Tracer) for kind in set(map(type, jax.tree.leaves(value)))
     ):
         return jax.numpy.asarray(value)
     try:

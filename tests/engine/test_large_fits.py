@@ -141,3 +141,32 @@ def test_a_brief_examination_of_many_rows_finds_a_ridge_and_a_kink():
         kink = jm.fit(lambda y, a: -abs(y - a), {"y": y}, {"a": 1})
     assert_allclose(ridge.values["a"] * ridge.values["b"], y.mean(), atol=1e-6)
     assert_allclose(kink.values["a"], np.median(y), atol=1e-6)
+
+
+def test_intervals_and_profiles_of_a_large_fit_compile_nothing(compilations):
+    y = np.tile(NOISE, 3)
+
+    def model(y, mean, log_scale):
+        return norm.logpdf(y, mean, jnp.exp(log_scale))
+
+    fit = jm.fit(model, {"y": y}, {"mean": 1, "log_scale": 1})
+    with compilations() as seen:
+        ends, profile = fit.intervals()["mean"], fit.profile("mean", size=21)
+    assert not seen
+    reach = y.std() * np.sqrt(np.expm1(1 / len(y)))
+    assert_allclose(ends, y.mean() + np.array([-reach, reach]), rtol=1e-6)
+    expected = -len(y) / 2 * np.log1p((profile.values - y.mean()) ** 2 / y.var())
+    assert_allclose(profile.delta_w, expected, atol=1e-5)
+    scales = np.exp(fit.interval("log_scale"))
+    assert_allclose(fit.interval(lambda log_scale: jnp.exp(log_scale)), scales, rtol=1e-8)
+
+
+def test_one_fused_loop_serves_any_number_of_long_fits(compilations, monkeypatch):
+    monkeypatch.setattr(policy, "HOT_SECONDS", -1)
+    y = NOISE[:20_000]
+    fit = jm.fit(lambda y, m, s: norm.logpdf(y, m, 2 * s), {"y": y}, {"m": 1, "s": 1})
+    with compilations() as seen:
+        profile = fit.profile("m", size=21)
+    assert not seen
+    expected = -len(y) / 2 * np.log1p((profile.values - y.mean()) ** 2 / y.var())
+    assert_allclose(profile.delta_w, expected, atol=1e-5)

@@ -123,3 +123,16 @@ def test_restart_finds_the_highest_maximum_of_each_fit(covariance):
     assert_allclose(best.errors["loc"], best.refit().errors["loc"], rtol=1e-3)
     assert (best.values["loc"][::2] == fits.values["loc"][::2]).all()
     assert_allclose(fits[[5, 1]].restart(12).loglik, best.loglik[[5, 1]], rtol=1e-12)
+
+
+def test_each_fit_has_its_own_message():
+    starts = jm.each(np.geomspace(0.01, 100, len(COUNTS)))
+    fits = jm.fit_batch(common, DATA, {"rate": starts}, bounds={"rate": (0, 100)})
+    assert len(set(fits.message)) > 3
+    assert fits.message.tolist() == [fit.message for fit in fits]
+
+
+def test_intervals_of_a_function_in_a_large_batch():
+    n = np.random.default_rng(1).poisson(8, (30_000, 12))
+    fits = jm.fit_batch(common, {"n": jm.each(n)}, {"rate": 5})
+    assert_allclose(fits.interval(lambda rate: jnp.log(rate)), np.log(fits.interval("rate")), 1e-6)

@@ -1,5 +1,6 @@
 """Tests of fit: their values, their warnings, and the uniformity of p under a true model."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from scipy import stats
 
 import jaxmle as jm
 from jaxmle.demo import CCN_DATA
-from jaxmle.distributions import Bernoulli, Multinomial, Normal, Poisson
+from jaxmle.distributions import Bernoulli, Binomial, Multinomial, Normal, Poisson
+from jaxmle.inference import deviance, goodness, residuals, toy_test
 
 X = np.linspace(-1, 1, 60)
 
@@ -174,3 +176,57 @@ def test_scores_of_repeated_rows_are_those_of_the_rows_repeated():
     x, n = 3 * np.random.default_rng(0).normal(size=100), np.arange(100) % 4
     short = jm.fit(norm.logpdf, {"x": x}, {"loc": 0}, frequencies=n)
     assert f"scatter {np.repeat(x, n).std():.2g} times" in str(short)
+
+
+def many_counts(rate, rng, spread=0.0):
+    """Their means scatter about the model with a relative `spread`."""
+    x = np.linspace(-1, 1, 60_000)
+    n = rng.poisson(rate * np.exp(x + spread * rng.normal(size=len(x))))
+    return jm.fit(counts, {"n": n, "x": x}, {"rate": rate, "slope": 0})
+
+
+@pytest.mark.parametrize("rate", [0.4, 3, 100])
+def test_the_bound_that_spares_a_large_fit_its_derivatives_holds(rate):
+    fit = many_counts(rate, np.random.default_rng(1))
+    test, top = fit.goodness_of_fit(), fit._record.solution.as_batch()
+    assert "p > 0.001" in str(fit)
+    cells = residuals.cells_at(fit._source, top.x)
+    (bound,) = deviance.most_pull(cells, np.array([test.statistic]), np.array([test.dof]))
+    pull = abs(stats.norm.isf(test.pvalue))
+    assert pull < bound < 1.6 * pull + 0.3
+
+
+def test_a_large_fit_of_counts_that_scatter_a_little_too_much_warns():
+    with pytest.warns(jm.FitWarning, match="own moments.* should not be trusted"):
+        fit = many_counts(3, np.random.default_rng(1), spread=0.1)
+    assert f"p = {fit.goodness_of_fit().pvalue:.3g}" in str(fit)
+
+
+@pytest.mark.parametrize("trials", [1, 20])
+def test_many_rows_of_few_trials_get_no_derivatives_that_could_not_give_p(trials, monkeypatch):
+    x = np.linspace(-1, 1, 30_000)
+    y = np.random.default_rng(0).binomial(trials, stats.norm.cdf(x))
+
+    def probit(y, x, a, b):
+        return jm.observe(y, Binomial(trials, norm.cdf(a + b * x)))
+
+    def fitted():
+        return str(jm.fit(probit, {"y": y, "x": x}, {"a": 0.1, "b": 0.5}))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(goodness, "MOST_INSTANT", np.inf)
+        with_derivatives = fitted()
+    monkeypatch.delattr(residuals, "fitted_directions")
+    assert fitted() == with_derivatives
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_anderson_darling_is_scipys(repeated):
+    y = np.random.default_rng(0).normal(size=40)
+    times = 1 + repeated * (np.arange(40) % 3)
+    rows = np.repeat(y, times)
+    z = (y - rows.mean()) / rows.std(ddof=1)
+    with jax.enable_x64():
+        tails = jnp.array([stats.norm.logcdf(z), stats.norm.logsf(z)])
+        found = toy_test._anderson_darling(*tails, jnp.array(1.0 * times if repeated else 1.0))
+    assert_allclose(found, stats.anderson(rows, method="interpolate").statistic, rtol=1e-10)

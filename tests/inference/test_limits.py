@@ -1,5 +1,6 @@
 """Upper limits, against pyhf and against exact Poisson sums."""
 
+import jax.numpy as jnp
 import numpy as np
 import pyhf
 import pytest
@@ -105,3 +106,16 @@ def test_model_that_toys_would_not_simulate_has_no_limit(model):
     fit = jm.fit(model, {"n": 70, "control": 50}, {"mu": 1, "a": 0}, fixed=fixed)
     with pytest.raises(ValueError, match=r"upper_limit\(\) replaces the observed values"):
         fit.upper_limit("mu")
+
+
+def test_a_free_width_that_can_hide_the_signal_is_named():
+    x = np.linspace(-3.1, 2.9, 30)
+
+    def bump(n, x, signal, width):
+        return jm.observe(n, Poisson(20 + signal * jnp.exp(-((x / width) ** 2))))
+
+    data = {"n": np.round(20 + 15 * np.exp(-(x**2)) + 6 * np.cos(9 * x)), "x": x + 0.1}
+    fit = jm.fit(bump, data, {"signal": 10, "width": 1})
+    with pytest.raises(ValueError, match="do not determine width, which can then hide a signal"):
+        fit.upper_limit("signal")
+    assert fit.refit(fixed={"width": 1}).upper_limit("signal").observed > fit.values["signal"]
