@@ -8,11 +8,16 @@ import numpy as np
 
 import jaxmle as jm
 from benchmarks.timing import Row, agree, warm
+from jaxmle.distributions import Bernoulli
 
 
 def logistic(design: Any, y: Any, beta: Any) -> Any:
     eta = design @ beta
     return y * eta - jnp.logaddexp(0, eta)
+
+
+def observed(design: Any, y: Any, beta: Any) -> Any:
+    return jm.observe(y, Bernoulli(logits=design @ beta))
 
 
 def run() -> Iterator[Row]:
@@ -26,7 +31,9 @@ def run() -> Iterator[Row]:
         fit = Logit(y, design, check_rank=False).fit(method="newton", disp=False)
         return fit.params, fit.bse
 
-    ours, fit = warm(lambda: jm.fit(logistic, {"design": design, "y": y}, {"beta": np.zeros(50)}))
     theirs, (values, errors) = warm(their_fit)
-    agree([fit.values["beta"], fit.errors["beta"]], [values, errors], errors, 1e-4)
-    yield Row("Logistic regression, 2·10⁵ × 50", ours, "statsmodels `Logit`", theirs)
+    data, start = {"design": design, "y": y}, {"beta": np.zeros(50)}
+    for name, model in ("Logistic regression, 2·10⁵ × 50", logistic), ("As `Bernoulli`", observed):
+        ours, fit = warm(lambda model=model: jm.fit(model, data, start))
+        agree([fit.values["beta"], fit.errors["beta"]], [values, errors], errors, 1e-4)
+        yield Row(name, ours, "statsmodels `Logit`", theirs)

@@ -234,10 +234,11 @@ class Distribution(abc.ABC):
         (ends,) = edges
         if self.discrete:  # as in numpy.histogram, a bin holds its left edge, and the last both
             ends = jnp.append(jnp.ceil(ends[:-1]) - 1, ends[-1])
-        below, above = self.log_tails(ends)
-        return jnp.exp(
-            between((below[..., :-1], above[..., :-1]), (below[..., 1:], above[..., 1:]))
-        )
+        below, above = map(jnp.exp, self.log_tails(ends))
+        # The smaller tail keeps its digits. Rounding must not make a mass negative.
+        is_low = (below < above)[..., :-1]
+        masses = jnp.where(is_low, jnp.diff(below), -jnp.diff(above))
+        return jnp.where(masses < 0, 0, masses)
 
     def invert(self, log_below: Array, log_above: Array) -> Array:
         """The value that has these `log_tails`."""

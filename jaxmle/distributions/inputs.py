@@ -23,7 +23,8 @@ def unwrapped(value: Any, what: str) -> Any:
     Raises:
         TypeError: If it carries a unit, as quantities of astropy, pint and unyt do.
     """
-    if isinstance(value, jax.Array) or type(value) in _BARE_TYPES:
+    is_plain = type(value) is np.ndarray and value.dtype != object
+    if is_plain or isinstance(value, jax.Array) or type(value) in _BARE_TYPES:
         return value
     if (unit := _unit_of(value)) is not None:
         raise TypeError(

@@ -1,7 +1,8 @@
 """Search along one parameter, maximising over the others, for where W has dropped so far.
 
 Many searches advance together, one batch of fits per round. Each uses Newton's method on the
-root of the drop, which is nearly linear, inside a bracket that falls back on bisection.
+root of the drop, which is nearly linear, or along a kink or an edge the secant method. A bracket
+lets both fall back on bisection.
 """
 
 from collections.abc import Sequence
@@ -122,6 +123,7 @@ class RootBracket:
         self.far, self.far_failed = np.full(count, np.inf), np.zeros(count, bool)
         self.far_retried = np.zeros(count, bool)
         self.level_rounds = np.zeros(count, int)
+        self.last_trial, self.last_root = np.zeros((2, count))
         self.done = self.room == 0
         self.answer = np.where(self.done, 0.0, np.nan)
 
@@ -167,15 +169,16 @@ class RootBracket:
         falling = found.smooth & (slope > 0) & (root > 1e-5)
         newton = np.where(falling, trial + (target - root) / slope, np.nan)
         leap = np.where(drop < 1e-6, 30, 4) * trial
-        outward = np.minimum(np.fmin(newton, leap), self.room[live])
+        guess = np.where(falling, newton, self._secant(live, np.where(found.good, root, np.nan)))
+        outward = np.minimum(np.fmin(guess, leap), self.room[live])
         between = np.where(
             near > 0, np.where(far > 8 * near, np.sqrt(near * far), (near + far) / 2), far / 4
         )
-        bracketed = (near < newton) & (newton < far)
+        bracketed = (near < guess) & (guess < far)
         # A fit that began far from its answer may have failed, or found a lower branch.
         retry = inside & ~bracketed & ~self.far_retried[live] & (far - near < 0.1 * far)
         self.trial[live] = np.select(
-            [far == np.inf, bracketed, retry], [outward, newton, far], between
+            [far == np.inf, bracketed, retry], [outward, guess, far], between
         )
 
         resolution = 1e-9 * far + 4 * np.spacing(np.abs(self.origin[live]).astype(found.x.dtype))
@@ -202,6 +205,14 @@ class RootBracket:
         conditions, answers = zip(*endings, strict=True)
         self.answer[live] = np.select(conditions, answers, np.nan)
         self.done[live] = np.any(conditions, axis=0)
+
+    def _secant(self, live: np.ndarray, root: np.ndarray) -> np.ndarray:
+        """The next trial, or NaN unless the last one at least halved the miss."""
+        trial, miss = self.trial[live], self.target[live] - root
+        slope = (root - self.last_root[live]) / (trial - self.last_trial[live])
+        is_closing = (slope > 0) & (abs(miss) < abs(self.target - self.last_root)[live] / 2)
+        self.last_trial[live], self.last_root[live] = trial, root
+        return np.where(is_closing, trial + miss / slope, np.nan)
 
     def _narrow(
         self, live: np.ndarray, found: PinnedFits, drop: np.ndarray, inside: np.ndarray

@@ -10,6 +10,7 @@ from scipy import stats
 
 import jaxmle as jm
 from jaxmle.distributions import Binomial, Extended, Normal, Poisson, Uniform
+from jaxmle.inference import root_search
 
 X = np.array([2.1, 3.7, 1.2, 5.0, 4.4, 2.9])
 
@@ -200,3 +201,20 @@ def test_too_few_events_under_a_peak():
     for peak in (0, 2):
         with pytest.warns(jm.FitWarning, match="too few counts"):
             interval(peak)
+
+
+def test_a_profile_along_an_edge_takes_few_rounds(monkeypatch):
+    """The highest uniform density about any centre just reaches the farthest value."""
+    y, rounds = np.array([0.3, 1.1, 1.7, 2.2, 2.9]), []
+    probe = root_search.RootBracket.probe
+    monkeypatch.setattr(
+        root_search.RootBracket, "probe", lambda *arguments: rounds.append(1) or probe(*arguments)
+    )
+
+    def uniform(y, centre, reach):
+        return jnp.where(abs(y - centre) <= reach, -jnp.log(2 * reach), -jnp.inf)
+
+    with pytest.warns(jm.FitWarning, match="edge"):
+        ends = jm.fit(uniform, {"y": y}, {"centre": 1, "reach": 3}).interval("centre")
+    assert_allclose(ends, 1.6 + 1.3 * np.expm1(0.5 / len(y)) * np.array([-1, 1]), rtol=1e-6)
+    assert len(rounds) < 15
