@@ -26,10 +26,11 @@ def solved(source: Source, warm: bool = False) -> tuple[Record, Source]:
         record = _with_note(Record.of(source, solution), note, is_alarming)
     else:
         record = merged(source, lambda _, problem: Record.of(problem, solve(problem, warm)))
+    if _has_failed(record):
         end = record.solution
-        if isinstance(source, Problem) and _has_failed(record) and end.cause == Cause.DERIVATIVE:
+        if isinstance(source, Problem) and not record.latent and end.cause == Cause.DERIVATIVE:
             record = _with_note(record, where_not_differentiable(source, end.x))
-    warn_of_failure(record)
+        warn_of_failure(record)
     return record, source
 
 

@@ -1,5 +1,6 @@
 """Hand a fit's numbers to `display`, which knows nothing of JAX."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -79,7 +80,7 @@ def _concrete(record: Record) -> Record:
         raise TypeError(
             "A fit has no message under jit, vmap or grad. Return the Fit, and read it outside."
         )
-    return jax.tree.map(np.asarray, record)
+    return dataclasses.replace(jax.tree.map(np.asarray, record), notes=record.notes)
 
 
 def notes(record: Record, source: Problem | Ragged | None) -> tuple[str, ...]:

@@ -369,6 +369,8 @@ class Fit(summary.Printable):
         """
         source = update_source(self._attached("refit"), self._record, data, start, fixed)
         record, source = solved(source, warm=start is None)
+        if not record.shape:
+            return Fit(record, source)
         groups = self._groups if (keys := common_keys(data)) is None else keys
         return Fit(record, source, keys_for(record.shape, groups))
 

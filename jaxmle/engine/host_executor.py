@@ -35,8 +35,8 @@ FEW_VALUES = 256  # lanes of a block that needs no derivatives, unless there are
 # those are very few, the model is so slow that fusing gains nothing.
 FUSED_SECONDS, FEWEST_FUSED_STEPS = 1.0, 32
 THREAD_SECONDS = 1e-3  # less work than this is not worth waking a thread for
-# A step of lanes that take less runs them one at a time. For a single fit that covers a profile,
-# which is seldom repeated.
+# Lanes run one at a time if a step of them all takes less than this. For one set of data that is
+# enough for a profile, which would not repay compiling a program for blocks.
 LITTLE_SECONDS, LITTLE_BATCH_SECONDS = 0.02, 0.002
 EXAMINING = kernels.expand_along, kernels.grouped_values  # what a doubtful fit of a batch calls
 _CHECKED: Values = {INVALID: None}  # leaves the check of the data out of a program
